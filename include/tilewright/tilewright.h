@@ -1,0 +1,10 @@
+#pragma once
+
+#include "tilewright/activation.h"
+#include "tilewright/attention.h"
+#include "tilewright/kv_cache.h"
+#include "tilewright/linear.h"
+#include "tilewright/norm.h"
+#include "tilewright/rotary.h"
+#include "tilewright/runtime.h"
+#include "tilewright/sampling.h"

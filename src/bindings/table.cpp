@@ -1,0 +1,90 @@
+// The functions that Python sees. Python passes every parameter in order, and then every field of
+// the options struct in order, nested structs flattened.
+#include <utility>
+
+#include "bindings/arguments.h"
+#include "tilewright/probe.h"
+
+namespace tilewright::bindings {
+namespace {
+
+template <class T>
+concept Options = std::is_aggregate_v<T> && !std::same_as<T, Tensor>;
+
+template <std::size_t>
+using ValueAt = Value;
+
+// How many values a parameter takes: the most that can initialise it.
+template <class T, std::size_t... kIndex>
+constexpr std::size_t value_count(std::index_sequence<kIndex...> /*so_far*/ = {}) {
+  if constexpr (!Options<T>) {
+    return 1;
+  } else if constexpr (requires { T{std::declval<ValueAt<kIndex>>()..., std::declval<Value>()}; }) {
+    return value_count<T>(std::make_index_sequence<sizeof...(kIndex) + 1>{});
+  } else {
+    return sizeof...(kIndex);
+  }
+}
+
+template <class T>
+T read(const TVMFFIAny* values) {
+  if constexpr (Options<T>) {
+    return [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return T{Value(values[kIndex])...};
+    }(std::make_index_sequence<value_count<T>()>{});
+  } else {
+    return Value(*values);
+  }
+}
+
+template <class Result, class... Parameters>
+int call(Result (*function)(Parameters...), const TVMFFIAny* values, int count,
+         TVMFFIAny* result) noexcept {
+  try {
+    if (count != (0 + ... + value_count<std::decay_t<Parameters>>())) {
+      throw Error("the Python package and its native library are from different builds");
+    }
+    [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+      if constexpr (std::is_void_v<Result>) {
+        function(read<std::decay_t<Parameters>>(values + kIndex)...);
+      } else {
+        set_result(result, function(read<std::decay_t<Parameters>>(values + kIndex)...));
+      }
+    }(std::index_sequence_for<Parameters...>{});
+    return 0;
+  } catch (...) {
+    return raise_current_exception();
+  }
+}
+
+}  // namespace
+
+#define TILEWRIGHT_BIND(name)                                                               \
+  extern "C" TILEWRIGHT_API int __tvm_ffi_##name(void*, const TVMFFIAny* values, int count, \
+                                                 TVMFFIAny* result) {                       \
+    return call(&tilewright::name, values, count, result);                                  \
+  }
+
+TILEWRIGHT_BIND(activate)
+TILEWRIGHT_BIND(apply_penalties)
+TILEWRIGHT_BIND(filter_logits)
+TILEWRIGHT_BIND(gather_packed_rows)
+TILEWRIGHT_BIND(linear)
+TILEWRIGHT_BIND(map_slots)
+TILEWRIGHT_BIND(pack_weight)
+TILEWRIGHT_BIND(paged_attention)
+TILEWRIGHT_BIND(rms_norm)
+TILEWRIGHT_BIND(rotary)
+TILEWRIGHT_BIND(sample)
+TILEWRIGHT_BIND(write_kv_cache)
+
+TILEWRIGHT_BIND(active_isa)
+TILEWRIGHT_BIND(cuda_obstacle)
+TILEWRIGHT_BIND(isa_obstacle)
+TILEWRIGHT_BIND(set_isa)
+TILEWRIGHT_BIND(thread_count)
+
+TILEWRIGHT_BIND(probe_multiply)
+TILEWRIGHT_BIND(probe_read)
+
+}  // namespace tilewright::bindings

@@ -1,0 +1,31 @@
+// Multipliers on AVX-512's bf16 dot product.
+#include "cpu/multiply/catalog.h"
+#include "cpu/multiply/pair_decoders.h"
+#include "cpu/multiply/register_tile.h"
+
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
+namespace {
+
+template <class Decoder>
+constexpr Multiplier make_multiplier(const Multiplier* decoded = nullptr) {
+  return {.left = DType::kBFloat16,
+          .right = Decoder::kRight,
+          .tile_rows = kTileRows,
+          .tile_depth = line_depth(Decoder::kRight),
+          .multiply = &multiply_in_registers<Decoder>,
+          .decode = decoded != nullptr ? &decode_panel<Decoder> : nullptr,
+          .decoded = decoded};
+}
+
+constexpr Multiplier kBFloat16 = make_multiplier<BFloat16Pairs>();
+constexpr Multiplier kE4M3 = make_multiplier<E4M3Pairs>(&kBFloat16);
+constexpr Multiplier kE5M2 = make_multiplier<E5M2Pairs>(&kBFloat16);
+
+}  // namespace
+
+const Multiplier& dot_multiplier(DType right) {
+  if (right == DType::kBFloat16) return kBFloat16;
+  return right == DType::kFloat8E4M3 ? kE4M3 : kE5M2;
+}
+
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

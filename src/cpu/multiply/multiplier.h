@@ -1,0 +1,89 @@
+// The matrix multipliers under linear layers and attention: rows × panels → f32 sums.
+//
+// A multiplier adds each sum's terms in depth order, whatever the number of rows or panels. So a
+// result has the same bits however callers block, batch or thread the work.
+#pragma once
+
+#include "core/common.h"
+#include "cpu/panel.h"
+#include "tilewright/tensor.h"
+
+namespace tilewright::cpu {
+
+/// Multipliers may read a left row, or write sums, as far as the next multiples of these. Callers
+/// allocate that much, and keep the extra depth finite.
+inline constexpr int64_t kDepthPadding = 32;
+inline constexpr int64_t kRowPadding = 16;
+
+/// sums[row][16 panel + channel] (+)= Σ left[row][step] · panels[panel][channel][step]
+struct Product {
+  const std::byte* left;
+  int64_t left_stride;  ///< In bytes.
+  int64_t rows;
+  const std::byte* const* panels;
+  /// For each panel, as many bytes that the caller will want next. They are prefetched while this
+  /// product runs, and never read.
+  const std::byte* const* upcoming;
+  int64_t panel_count;
+  int64_t depth;  ///< Whole lines.
+  float* sums;
+  int64_t sums_stride;  ///< In floats.
+  bool accumulate;
+};
+
+struct Multiplier {
+  DType left;   ///< What left rows hold: bf16 or f32.
+  DType right;  ///< What panels hold.
+  /// The rows that share one pass over the panels, and the depth that one step consumes. Multiples
+  /// of these run fastest.
+  int64_t tile_rows;
+  int64_t tile_depth;
+  /// Sums come out divided by this power of two, which spares a decoder one multiplication.
+  float gain = 1.0F;
+
+  void (*multiply)(const Product& product);
+
+  /// If set, decoding is costly enough to do once for many rows: `decode` turns `depth` steps of
+  /// a panel into one for `decoded`, which then gives the same sums.
+  void (*decode)(std::byte* target, const std::byte* panel, int64_t depth) = nullptr;
+  const Multiplier* decoded = nullptr;
+
+  /// If set, these bracket a thread's products. See `MultiplierScope`.
+  void (*enter)(int64_t max_rows) = nullptr;
+  void (*leave)() = nullptr;
+};
+
+/// The fastest multiplier at the active level for `left` activations and `right` panels.
+const Multiplier& select_multiplier(DType left, DType right);
+
+/// Readies the calling thread for products of up to `max_rows` rows. Other libraries change the
+/// tile configuration between our calls, so every task opens one.
+class MultiplierScope {
+ public:
+  MultiplierScope(const Multiplier& multiplier, int64_t max_rows) : leave_(multiplier.leave) {
+    if (multiplier.enter != nullptr) multiplier.enter(max_rows);
+  }
+  ~MultiplierScope() {
+    if (leave_ != nullptr) leave_();
+  }
+  MultiplierScope(const MultiplierScope&) = delete;
+  MultiplierScope(MultiplierScope&&) = delete;
+  MultiplierScope& operator=(const MultiplierScope&) = delete;
+  MultiplierScope& operator=(MultiplierScope&&) = delete;
+
+ private:
+  void (*leave_)();
+};
+
+/// A stride for rows of `bytes` that is an odd number of cache lines, so that consecutive rows
+/// fall into different cache sets.
+constexpr int64_t spread_stride(int64_t bytes) {
+  return (ceil_div(bytes, kCacheLine) | 1) * kCacheLine;
+}
+
+/// The stride of left rows of `depth` steps, padding included.
+constexpr int64_t left_stride_for(const Multiplier& multiplier, int64_t depth) {
+  return spread_stride(round_up(depth, kDepthPadding) * size_of(multiplier.left));
+}
+
+}  // namespace tilewright::cpu

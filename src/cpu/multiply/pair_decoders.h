@@ -1,0 +1,78 @@
+// Decoders that turn a panel's lines into bf16 pairs, for the dot-product and tile instructions.
+#pragma once
+
+#include <array>
+
+#include "cpu/panel.h"
+#include "cpu/simd/simd.h"
+
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
+
+struct PairOperands {
+  using Left = std::int32_t;
+
+  static TILEWRIGHT_INLINE F32 multiply_add(Left left, I32 right, F32 sums) {
+    return dot_pairs(I32{} + left, right, sums);
+  }
+};
+
+struct BFloat16Pairs : PairOperands {
+  static constexpr DType kRight = DType::kBFloat16;
+  static constexpr int kSteps = 1;
+
+  static TILEWRIGHT_INLINE I32 decode(const std::byte* line, int /*step*/, int /*part*/) {
+    return load_words(line, Full{});
+  }
+};
+
+/// Looks up both bytes of each code's bf16: six instructions for 64 values. Shifting the fields
+/// into place would turn subnormal codes into bf16 subnormals, which the products flush.
+template <Float8 Format, DType kDType>
+struct Float8Pairs : PairOperands {
+  static constexpr DType kRight = kDType;
+  static constexpr int kSteps = 2;
+
+  static TILEWRIGHT_INLINE I32 decode(const std::byte* line, int step, int /*part*/) {
+    const __m512i codes = _mm512_permutexvar_epi8(vector_at(kUnpackOrder.data()), vector_at(line));
+    const __m512i low = look_up(kLowBytes, codes);
+    const __m512i high = look_up(kHighBytes, codes) | (codes & _mm512_set1_epi8(-128));
+    return I32(step == 0 ? _mm512_unpacklo_epi8(low, high) : _mm512_unpackhi_epi8(low, high));
+  }
+
+ private:
+  using Table = std::array<std::uint8_t, 128>;
+
+  static constexpr Table table_of(int shift) {
+    Table table{};
+    for (int code = 0; code < 128; ++code) {
+      table[code] = std::bit_cast<std::uint32_t>(decode_float8<Format>(code)) >> shift;
+    }
+    return table;
+  }
+
+  alignas(kCacheLine) static constexpr Table kLowBytes = table_of(16);
+  alignas(kCacheLine) static constexpr Table kHighBytes = table_of(24);
+
+  // Unpacking takes eight bytes from each 16: four channels by two depth steps.
+  alignas(kCacheLine) static constexpr auto kUnpackOrder = [] {
+    std::array<std::uint8_t, kCacheLine> order{};
+    for (int i = 0; i < kCacheLine; ++i) {
+      const int channel = i / 16 * 4 + i % 8 / 2;
+      const int depth = i % 16 / 8 * 2 + i % 2;
+      order[i] = depth * kPanelWidth + channel;
+    }
+    return order;
+  }();
+
+  static TILEWRIGHT_INLINE __m512i vector_at(const void* bytes) {
+    return _mm512_loadu_si512(bytes);
+  }
+  static TILEWRIGHT_INLINE __m512i look_up(const Table& table, __m512i codes) {
+    return _mm512_permutex2var_epi8(vector_at(table.data()), codes, vector_at(&table[kCacheLine]));
+  }
+};
+
+using E4M3Pairs = Float8Pairs<Float8E4M3, DType::kFloat8E4M3>;
+using E5M2Pairs = Float8Pairs<Float8E5M2, DType::kFloat8E5M2>;
+
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

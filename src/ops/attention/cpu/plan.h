@@ -1,0 +1,43 @@
+// Cuts a batch of attention requests into tasks.
+//
+// A row is one query token in one query head. The heads that share a cache head form consecutive
+// rows, so one pass over the cache serves them all. A request with few rows also has its keys cut
+// into splits, whose partial results are merged in order. Where the splits fall depends on that
+// request alone, and nothing else here can change a bit of the result.
+#pragma once
+
+#include <span>
+
+#include "core/workspace.h"
+#include "ops/attention/params.h"
+
+namespace tilewright::cpu {
+
+/// Keys are visited in tiles that start at multiples of this.
+inline constexpr int64_t kKeyTile = 256;
+
+struct AttentionTask {
+  int64_t request;
+  int64_t kv_head;
+  Range tokens;
+  int64_t split_length;  ///< Split s covers the keys from s times this.
+  Range splits;          ///< The ones that this task runs.
+  Range all_splits;      ///< The ones that these tokens need.
+  /// With more than one split: where their partial rows start, and how many are still to run.
+  int64_t first_partial;
+  int64_t* pending_splits;
+  int64_t cost;
+};
+
+struct AttentionPlan {
+  std::span<const AttentionTask> tasks;  ///< Costliest first.
+  int workers;
+  int64_t max_rows;      ///< In any one task.
+  int64_t partial_rows;  ///< Over all tasks and splits.
+};
+
+/// `strip_rows` is how many rows the kernel takes through a key tile together.
+AttentionPlan plan_attention(const PagedAttentionParams& params, int64_t strip_rows,
+                             Workspace& workspace);
+
+}  // namespace tilewright::cpu

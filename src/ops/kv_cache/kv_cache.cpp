@@ -1,0 +1,111 @@
+#include "tilewright/kv_cache.h"
+
+#include <cmath>
+#include <limits>
+
+#include "formats/fp8.h"
+#include "ops/kv_cache/params.h"
+#include "ops/launch.h"
+
+namespace tilewright {
+namespace {
+
+void check_scale(const Checks& checks, const char* name, float scale, DType cache) {
+  if (is_float8(cache)) {
+    checks.require(std::isnormal(scale) && scale > 0, name, "be positive and finite", scale);
+  } else {
+    checks.require(scale == 1, name, "be 1 unless the cache is fp8", scale);
+  }
+}
+
+void check_slot_range(const Checks& checks, const MapSlotsParams& params, DType slot_dtype) {
+  const int64_t largest_slot = slot_dtype == DType::kInt32
+                                   ? std::numeric_limits<std::int32_t>::max()
+                                   : std::numeric_limits<int64_t>::max();
+  const int64_t page_limit = largest_slot / params.page_size;
+  for (int64_t request = 0; request + 1 < params.query_starts.count(); ++request) {
+    const int64_t end = params.query_starts[request + 1];
+    for (int64_t token = params.query_starts[request]; token < end; ++token) {
+      const int64_t position = params.positions[token];
+      if (position < 0) continue;
+      const int64_t column = position / params.page_size;
+      if (column >= params.page_table.columns()) {
+        checks.fail("positions",
+                    text("fall within the ", params.page_table.columns(), " pages of a request"),
+                    text(position, " at index ", token));
+      }
+      const int64_t page = params.page_table(request, column);
+      checks.require(page < page_limit, "page_table", "give slots that fit the dtype of `slots`",
+                     page);
+    }
+  }
+}
+
+}  // namespace
+
+void check_caches(const Checks& checks, const Argument& keys, const Argument& values,
+                  const Tensor& key_cache, const CacheOptions& options) {
+  const int dense_dims = options.layout == Layout::kPacked ? 2 : 1;
+  keys.dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3,
+              DType::kFloat8E5M2})
+      .shape({kAnySize, kAnySize, kAnySize, kAnySize})
+      .dense(dense_dims);
+  values.dtype(key_cache.dtype)
+      .shape({key_cache.size(0), key_cache.size(1), key_cache.size(2), kAnySize})
+      .dense(dense_dims);
+  if (key_cache.size(1) == 0 || key_cache.size(2) == 0 || key_cache.size(3) == 0) {
+    checks.fail("key_cache", "have at least one head, slot and channel", shape_text(key_cache));
+  }
+  check_scale(checks, "key_scale", options.key_scale, key_cache.dtype);
+  check_scale(checks, "value_scale", options.value_scale, key_cache.dtype);
+}
+
+void write_kv_cache(const Tensor& key_cache, const Tensor& value_cache, const Tensor& key,
+                    const Tensor& value, const Tensor& slots, const CacheOptions& options) {
+  Checks checks(WriteKvCacheParams::kName);
+  const Argument keys = checks.output("key_cache", key_cache);
+  check_caches(checks, keys, checks.output("value_cache", value_cache), key_cache, options);
+  const int64_t heads = key_cache.size(1);
+  checks.input("key", key).floating().shape({kAnySize, heads, key_cache.size(3)}).dense();
+  const int64_t tokens = key.size(0);
+  checks.input("value", value).dtype(key.dtype).shape({tokens, heads, value_cache.size(3)}).dense();
+  checks.input("slots", slots).integer().shape({tokens});
+  const Device device = checks.finish();
+  const WriteKvCacheParams params{
+      .key_cache = PagedCache(key_cache, options.layout, options.key_scale),
+      .value_cache = PagedCache(value_cache, options.layout, options.value_scale),
+      .key = HeadRows(key),
+      .value = HeadRows(value),
+      .slots = Integers(slots)};
+  if (device.kind == DeviceKind::kCpu) {
+    checks.below("slots", params.slots, key_cache.size(0) * key_cache.size(2));
+  }
+  if (tokens > 0) launch(device, params);
+}
+
+void map_slots(const Tensor& slots, const Tensor& positions, const Tensor& page_table,
+               const Tensor& query_starts, int64_t page_size) {
+  Checks checks(MapSlotsParams::kName);
+  checks.output("slots", slots).integer().shape({kAnySize});
+  checks.input("positions", positions).integer().shape({kAnySize});
+  checks.input("page_table", page_table).integer().shape({kAnySize, kAnySize});
+  checks.input("query_starts", query_starts).integer().shape({kAnySize});
+  checks.require(query_starts.size(0) > 0, "query_starts", "have requests + 1 entries", 0);
+  checks.require(page_table.size(0) >= query_starts.size(0) - 1, "page_table",
+                 "have a row for each request", page_table.size(0));
+  checks.require(page_size > 0, "page_size", "be positive", page_size);
+  const Device device = checks.finish();
+  const MapSlotsParams params{.slots = Integers(slots),
+                              .positions = Integers(positions),
+                              .page_table = IntegerTable(page_table),
+                              .query_starts = Integers(query_starts),
+                              .page_size = page_size};
+  if (device.kind == DeviceKind::kCpu) {
+    checks.ascending("query_starts", params.query_starts,
+                     std::min(slots.size(0), positions.size(0)));
+    check_slot_range(checks, params, slots.dtype);
+  }
+  launch(device, params);
+}
+
+}  // namespace tilewright

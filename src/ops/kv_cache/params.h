@@ -1,0 +1,84 @@
+#pragma once
+
+#include "core/checks.h"
+#include "core/views.h"
+#include "tilewright/kv_cache.h"
+
+namespace tilewright {
+
+/// A `[tokens, heads, width]` tensor.
+struct HeadRows {
+  HeadRows() = default;
+  explicit HeadRows(const Tensor& tensor)
+      : data(static_cast<std::byte*>(tensor.data)),
+        dtype(tensor.dtype),
+        token_stride(tensor.strides[0] * size_of(dtype)),
+        head_stride(tensor.strides[1] * size_of(dtype)) {}
+
+  [[nodiscard]] TILEWRIGHT_INLINE std::byte* at(int64_t token, int64_t head) const {
+    return data + token * token_stride + head * head_stride;
+  }
+
+  std::byte* data = nullptr;
+  DType dtype = DType::kOther;
+  int64_t token_stride = 0;  ///< In bytes, as is `head_stride`.
+  int64_t head_stride = 0;
+};
+
+/// A key cache or a value cache.
+struct PagedCache {
+  PagedCache(const Tensor& tensor, Layout layout, float scale)
+      : pages(tensor),
+        layout(layout),
+        scale(scale),
+        page_count(tensor.size(0)),
+        heads(tensor.size(1)),
+        page_size(tensor.size(2)),
+        width(tensor.size(3)),
+        row_stride(tensor.stride(2) * size_of(tensor.dtype)) {}
+
+  [[nodiscard]] TILEWRIGHT_INLINE DType dtype() const { return pages.dtype; }
+
+  /// Where a token's row is, or would be if the page were row-major.
+  [[nodiscard]] TILEWRIGHT_INLINE std::byte* row(int64_t page, int64_t head, int64_t offset) const {
+    return pages.at(page, head) + offset * row_stride;
+  }
+
+  HeadRows pages;
+  Layout layout;
+  float scale;
+  int64_t page_count;
+  int64_t heads;
+  int64_t page_size;
+  int64_t width;
+  int64_t row_stride;  ///< In bytes.
+};
+
+/// Checks two caches, which the caller has declared as `keys` and `values`.
+void check_caches(const Checks& checks, const Argument& keys, const Argument& values,
+                  const Tensor& key_cache, const CacheOptions& options);
+
+struct WriteKvCacheParams {
+  static constexpr const char* kName = "write_kv_cache";
+  PagedCache key_cache;
+  PagedCache value_cache;
+  HeadRows key;
+  HeadRows value;
+  Integers slots;
+};
+
+struct MapSlotsParams {
+  static constexpr const char* kName = "map_slots";
+  Integers slots;
+  Integers positions;
+  IntegerTable page_table;
+  Integers query_starts;
+  int64_t page_size;
+
+  [[nodiscard]] TILEWRIGHT_INLINE int64_t slot_of(int64_t request, int64_t position) const {
+    const int64_t page = position < 0 ? -1 : page_table(request, position / page_size);
+    return page < 0 ? -1 : page * page_size + position % page_size;
+  }
+};
+
+}  // namespace tilewright

@@ -1,0 +1,80 @@
+#include "ops/linear/cpu/blocking.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "cpu/threads.h"
+
+namespace tilewright::cpu {
+namespace {
+
+int64_t knob(const char* name, int64_t fallback) {
+  const char* v = getenv(name);
+  return v ? atol(v) : fallback;
+}
+
+// Waking a worker costs about as long as reading this many weights.
+constexpr int64_t kWeightsPerWorker = 16384;
+constexpr int64_t kTilePanels = 4;  // The widest tile that many rows use.
+constexpr int64_t kTasksPerWorker = 4;
+
+int64_t level2_bytes() {
+  static const int64_t bytes = std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10);
+  return bytes;
+}
+
+// The size of the fewest equal blocks that are no larger than about `limit`.
+int64_t even_block(int64_t size, int64_t limit, int64_t step) {
+  return round_up(ceil_div(size, ceil_div(size, limit)), step);
+}
+
+}  // namespace
+
+Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
+    : shape(shape),
+      workers(workers_for(shape.channels * shape.depth * ceil_div(shape.rows, multiplier.tile_rows),
+                          kWeightsPerWorker)),
+      streaming(shape.packed && shape.rows <= std::min(multiplier.tile_rows, kRowPadding)) {
+  const int64_t depth = std::max<int64_t>(shape.depth, 1);
+  const int64_t gate_factor = shape.channels / shape.width;
+  const int64_t panels = streaming ? knob("SP", 8) : knob("NP", 8);
+
+  // One pass's left rows stay in L1 while the weights stream past them. Those weights, and the
+  // next block's as they arrive, take half of L2.
+  const int64_t depth_limit =
+      std::min(knob("L1", 32 << 10) / (multiplier.tile_rows * size_of(multiplier.left)),
+               level2_bytes() / knob("L2D", 4) / panel_bytes(multiplier.right, panels));
+  depth_block = even_block(depth, streaming ? depth : depth_limit, kDepthPadding);
+
+  const int64_t row_limit = knob("MB", 256);
+  row_block = even_block(shape.rows, row_limit, multiplier.tile_rows);
+  const int64_t wanted = workers == 1 ? 1 : workers * kTasksPerWorker;
+  const int64_t tiles = ceil_div(shape.width, kTilePanels * kPanelWidth);
+  if (tiles < wanted) {
+    row_block = std::min(row_block, even_block(shape.rows, ceil_div(shape.rows * tiles, wanted),
+                                               multiplier.tile_rows));
+  }
+  row_blocks = ceil_div(shape.rows, row_block);
+
+  const bool whole_tiles = tiles * row_blocks >= wanted && !streaming;
+  column_unit = whole_tiles ? kTilePanels * kPanelWidth / gate_factor : kPanelWidth;
+  const int64_t units = ceil_div(shape.width, column_unit);
+  const int64_t fewest = ceil_div(units, panels * kPanelWidth / gate_factor / column_unit);
+  column_blocks = std::min(units, round_up(fewest, ceil_div(workers, row_blocks)));
+}
+
+// Tasks that share weights are neighbours, so they tend to go to one worker.
+Range Blocking::rows_of(int64_t task) const {
+  const int64_t begin = task % row_blocks * row_block;
+  return {begin, std::min(begin + row_block, shape.rows)};
+}
+
+Range Blocking::columns_of(int64_t task) const {
+  const Range units =
+      share_of(ceil_div(shape.width, column_unit), column_blocks, task / row_blocks);
+  return {units.begin * column_unit, std::min(units.end * column_unit, shape.width)};
+}
+
+}  // namespace tilewright::cpu

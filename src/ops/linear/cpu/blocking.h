@@ -1,0 +1,37 @@
+// How a linear layer is cut into tasks. No choice made here changes a bit of the result.
+#pragma once
+
+#include "cpu/multiply/multiplier.h"
+
+namespace tilewright::cpu {
+
+struct GemmShape {
+  int64_t rows;
+  int64_t channels;  ///< Rows of the weight.
+  int64_t depth;
+  int64_t width;  ///< Columns of the result: `channels`, or half as many behind a gate.
+  bool packed;
+};
+
+/// A task is a block of rows by a block of result columns, summed in blocks of depth.
+struct Blocking {
+  /// The most panels in one task. An odd split between gates and ups can add one.
+  static constexpr int64_t kMaxPanels = 16;
+
+  Blocking(const GemmShape& shape, const Multiplier& multiplier);
+
+  [[nodiscard]] int64_t tasks() const { return column_blocks * row_blocks; }
+  [[nodiscard]] Range rows_of(int64_t task) const;
+  [[nodiscard]] Range columns_of(int64_t task) const;
+
+  GemmShape shape;
+  int workers;
+  bool streaming;  ///< All rows fit one pass, so each weight is read once, straight from memory.
+  int64_t depth_block;
+  int64_t row_block;
+  int64_t row_blocks;
+  int64_t column_unit;  ///< Column blocks are cut at multiples of this.
+  int64_t column_blocks;
+};
+
+}  // namespace tilewright::cpu

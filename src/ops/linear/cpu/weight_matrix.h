@@ -1,0 +1,62 @@
+// A linear layer's weights, as a source of panels.
+//
+// Packing turns each 16 rows into a panel in the same bytes, so it needs no padding or header and
+// keeps rows in order, which serves both kinds of gate. What does not fill a panel stays row-major:
+// the last n mod 16 rows, or the whole matrix if k is not whole lines. Row-major weights reach the
+// multiplier through a scratch panel.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/panel.h"
+
+namespace tilewright::cpu {
+
+class WeightMatrix {
+ public:
+  /// The matrix in the last two dimensions of `tensor`, starting at `data`.
+  WeightMatrix(const Tensor& tensor, Layout layout, void* data)
+      : data_(static_cast<std::byte*>(data)),
+        dtype_(tensor.dtype),
+        channels_(tensor.size(-2)),
+        depth_(tensor.size(-1)),
+        row_stride_(tensor.stride(-2) * size_of(dtype_)),
+        packed_panels_(layout == Layout::kPacked && depth_ % line_depth(dtype_) == 0
+                           ? channels_ / kPanelWidth
+                           : 0) {}
+  WeightMatrix(const Tensor& tensor, Layout layout) : WeightMatrix(tensor, layout, tensor.data) {}
+
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] int64_t channels() const { return channels_; }
+  [[nodiscard]] int64_t depth() const { return depth_; }
+  [[nodiscard]] int64_t panel_count() const { return ceil_div(channels_, kPanelWidth); }
+  [[nodiscard]] bool is_packed(int64_t panel) const { return panel < packed_panels_; }
+
+  [[nodiscard]] std::byte* row(int64_t channel) const { return data_ + channel * row_stride_; }
+  [[nodiscard]] std::byte* packed_panel(int64_t panel, int64_t step = 0) const {
+    return row(panel * kPanelWidth) + panel_bytes(dtype_, step);
+  }
+
+  /// `steps` of a panel: where they lie if packed, or else copied to `scratch`.
+  const std::byte* panel(int64_t panel, Range steps, std::byte* scratch) const {
+    if (is_packed(panel)) return packed_panel(panel, steps.begin);
+    ChannelRows rows;
+    for (int64_t i = 0; i < kPanelWidth; ++i) {
+      // Channels past the end repeat the last one. Their sums are never stored.
+      const int64_t channel = std::min(panel * kPanelWidth + i, channels_ - 1);
+      rows[i] = row(channel) + steps.begin * size_of(dtype_);
+    }
+    pack_channels(dtype_, scratch, rows, steps.size());
+    return scratch;
+  }
+
+ private:
+  std::byte* data_;
+  DType dtype_;
+  int64_t channels_;
+  int64_t depth_;
+  int64_t row_stride_;  // In bytes.
+  int64_t packed_panels_;
+};
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,49 @@
+#include "tilewright/norm.h"
+
+#include <cmath>
+
+#include "core/checks.h"
+#include "ops/launch.h"
+#include "ops/norm/params.h"
+
+namespace tilewright {
+
+void rms_norm(const Tensor& out, const Tensor& x, const RmsNormOptions& options) {
+  Checks checks(RmsNormParams::kName);
+  checks.input("x", x).floating().dense();
+  const int64_t width = x.size(-1);
+  checks.require(width > 0, "x", "have at least one channel", width);
+  checks.output("out", out).like(x).dense();
+  checks.optional_input("weight", options.weight).dtype(x.dtype).shape({width}).dense();
+  checks.optional_input("bias", options.bias).dtype(x.dtype).shape({width}).dense();
+  checks.optional_input("residual", options.residual).like(x).dense();
+  checks.optional_output("residual_out", options.residual_out).like(x).dense();
+  const Argument rstd = checks.optional_output("rstd", options.rstd).dtype(DType::kFloat32);
+  if (options.rstd.rank == x.rank) {
+    rstd.shape_with_width(x, 1);
+  } else {
+    rstd.shape(std::span(x.shape).first(x.rank - 1));
+  }
+  checks.require(options.eps >= 0, "eps", "be 0 or more", options.eps);
+  checks.require(std::isfinite(options.weight_offset), "weight_offset", "be finite",
+                 options.weight_offset);
+  checks.require(std::isfinite(options.residual_scale), "residual_scale", "be finite",
+                 options.residual_scale);
+  checks.require(options.residual || !options.residual_out, "residual_out",
+                 "come with a `residual`", "none");
+  const Device device = checks.finish({{out, x}, {options.residual_out, options.residual}});
+  if (x.numel() == 0) return;
+  launch(device, RmsNormParams{.out = Rows(out),
+                               .x = Rows(x),
+                               .residual = Rows(options.residual),
+                               .residual_out = Rows(options.residual_out),
+                               .rstd = Rows(options.rstd, options.rstd.rank),
+                               .weight = options.weight.data,
+                               .bias = options.bias.data,
+                               .width = width,
+                               .eps = options.eps,
+                               .weight_offset = options.weight_offset,
+                               .residual_scale = options.residual_scale});
+}
+
+}  // namespace tilewright
