@@ -1,0 +1,38 @@
+"""LLM inference kernels for CPUs and Hopper GPUs.
+
+`tilewright.ops` has the kernels, `tilewright.compat` other libraries' names for them, and
+`tilewright.accelerate` moves a transformers model onto them.
+"""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from tilewright import compat, ops, runtime
+
+__all__ = ["accelerate", "compat", "ops", "runtime"]
+
+_Model = TypeVar("_Model", bound="nn.Module")
+
+
+def accelerate(model: _Model) -> _Model:
+    """Move a transformers model onto Tilewright's kernels, in place, and return it.
+
+    The model can then only run inference, on the CPU, in the dtype that it has now.
+    `model.tilewright.left_alone` names the parts that still run in PyTorch. If the model is not
+    supported, this raises `ValueError` and changes nothing.
+    """
+    from tilewright.integrations.transformers import convert
+
+    convert(model)
+    return model
+
+
+def __getattr__(name: str) -> ModuleType:
+    # On first use, because importing PyTorch takes a second that `tilewright --help` should not.
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

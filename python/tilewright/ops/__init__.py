@@ -1,0 +1,32 @@
+"""The kernels. Importing this module also registers each as `torch.ops.tilewright.NAME`.
+
+An op writes to the tensors that it is given, and returns None. A bad argument raises `ValueError`
+or `TypeError` before anything is written.
+"""
+
+from tilewright.ops._activation import activate
+from tilewright.ops._attention import paged_attention
+from tilewright.ops._kv_cache import map_slots, write_kv_cache
+from tilewright.ops._linear import gather_packed_rows, linear, pack_weight
+from tilewright.ops._norm import rms_norm
+from tilewright.ops._rotary import rotary
+from tilewright.ops._sampling import apply_penalties, filter_logits, sample
+from tilewright.ops._types import Activation, Gate, Layout
+
+__all__ = [
+    "Activation",
+    "Gate",
+    "Layout",
+    "activate",
+    "apply_penalties",
+    "filter_logits",
+    "gather_packed_rows",
+    "linear",
+    "map_slots",
+    "pack_weight",
+    "paged_attention",
+    "rms_norm",
+    "rotary",
+    "sample",
+    "write_kv_cache",
+]

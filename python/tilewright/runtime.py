@@ -1,0 +1,39 @@
+"""Which CPU level, threads and GPU the kernels use."""
+
+from tilewright import _native
+
+ISAS = ("avx2", "avx512", "avx512_bf16", "amx")
+"""The CPU levels, slowest first."""
+
+_TEST_ISA = "amx_emulated"
+
+
+def _known(isa: str) -> str:
+    if isa not in (*ISAS, _TEST_ISA):
+        raise ValueError(f"the CPU level must be one of {', '.join(ISAS)}, got {isa!r}")
+    return isa
+
+
+def active_isa() -> str:
+    """The level in use: the fastest that this CPU runs, capped by `TILEWRIGHT_ISA`."""
+    return str(_native.function("active_isa")())
+
+
+def set_isa(isa: str) -> None:
+    """Switch the process to a level, while no op is running. Packed data stays valid."""
+    _native.function("set_isa")(_known(isa))
+
+
+def isa_obstacle(isa: str) -> str | None:
+    """Why a level cannot run here, or None if it can."""
+    return str(_native.function("isa_obstacle")(_known(isa))) or None
+
+
+def cuda_obstacle() -> str | None:
+    """Why ops on CUDA tensors cannot run here, or None if they can."""
+    return str(_native.function("cuda_obstacle")()) or None
+
+
+def thread_count() -> int:
+    """How many threads an op may use. `torch.set_num_threads` sets it."""
+    return int(_native.function("thread_count")())

@@ -1,0 +1,113 @@
+"""Each op in plain float64, written from its definition and sharing nothing with the kernels."""
+
+import math
+
+import torch
+
+
+def exact(tensor):
+    return tensor.detach().cpu().double()
+
+
+def activate(x, activation, gate="none", alpha=1.702, limit=7.0):
+    x, up = exact(x), 1.0
+    if gate == "halves":
+        x, up = x.chunk(2, -1)
+    elif gate == "interleaved":
+        x, up = x[..., 0::2], x[..., 1::2]
+    if activation == "swiglu_oai":
+        x = x.clamp(max=limit)
+        return x * torch.sigmoid(alpha * x) * (up.clamp(-limit, limit) + 1)
+    factor = {
+        "identity": lambda: 1.0,
+        "silu": lambda: torch.sigmoid(x),
+        "gelu": lambda: 0.5 * torch.erfc(-x / math.sqrt(2)),
+        "gelu_tanh": lambda: 0.5 + 0.5 * torch.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)),
+        "gelu_quick": lambda: torch.sigmoid(1.702 * x),
+    }[activation]()
+    return x * factor * up
+
+
+def rms_norm(z, weight=None, eps=1e-6, weight_offset=0.0, bias=None):
+    """Returns the result and rstd."""
+    z = exact(z)
+    rstd = (z.square().mean(-1, keepdim=True) + eps).rsqrt()
+    out = z * rstd * ((1.0 if weight is None else exact(weight)) + weight_offset)
+    return out if bias is None else out + exact(bias), rstd
+
+
+def rotary(heads, positions, cos_sin, interleaved=False, channel_offset=0, inverse=False):
+    """`heads` is `[..., heads, head_size]`."""
+    out = exact(heads).clone()
+    cos, sin = exact(cos_sin)[positions.long()].unsqueeze(-2).chunk(2, -1)
+    pairs = torch.arange(cos.shape[-1])
+    first = channel_offset + (2 * pairs if interleaved else pairs)
+    second = first + (1 if interleaved else len(pairs))
+    turned = torch.complex(out[..., first], out[..., second])
+    turned = turned * torch.complex(cos, -sin if inverse else sin)
+    out[..., first], out[..., second] = turned.real, turned.imag
+    return out
+
+
+def linear(x, weight, bias=None, residual=None, activation="identity", **options):
+    sums = exact(x) @ exact(weight).T + (0.0 if bias is None else exact(bias))
+    return activate(sums, activation, **options) + (0.0 if residual is None else exact(residual))
+
+
+def to_fp8(values, dtype, scale=1.0):
+    largest = torch.finfo(dtype).max
+    return (values.float() / scale).clamp(-largest, largest).to(dtype)
+
+
+def attention(
+    query, keys, values, scale, causal=True, window=0, soft_cap=0.0, alibi_slopes=None, sinks=None
+):
+    """One request, from `[tokens, heads, size]` tensors.
+
+    Returns the result and the log-sum-exp. Then, to bound rounding errors: the result for |values|,
+    and the weighted mean size of the terms that each logit was summed from.
+    """
+    group = query.shape[1] // keys.shape[1]
+    keys, values = (exact(each).repeat_interleave(group, 1) for each in (keys, values))
+    logits = scale * torch.einsum("qhd,khd->hqk", exact(query), keys)
+    terms = abs(scale) * torch.einsum("qhd,khd->hqk", exact(query).abs(), keys.abs())
+    if soft_cap:
+        logits = soft_cap * torch.tanh(logits / soft_cap)
+    distance = torch.arange(len(keys)) - torch.arange(len(keys) - len(query), len(keys))[:, None]
+    if alibi_slopes is not None:
+        logits = logits + exact(alibi_slopes)[:, None, None] * distance
+    hidden = (distance > 0) & causal | (distance.abs() >= window) & (window > 0)
+    logits = logits.masked_fill(hidden, -math.inf)
+    total = logits.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(exact(sinks)[:, None, None])
+    weights = (logits - total).exp().masked_fill(hidden, 0.0)
+    out, magnitude = (torch.einsum("hqk,khd->qhd", weights, v) for v in (values, values.abs()))
+    terms = (weights * (terms + logits.abs().nan_to_num(posinf=0))).sum(-1)
+    return out, total.squeeze(-1).T, magnitude, terms.T
+
+
+def survivors(logits, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0):
+    """Which tokens of one row a filter keeps, by sorting."""
+    logits = exact(logits).nan_to_num(nan=-math.inf, neginf=-math.inf, posinf=3.4e38)
+    if temperature == 0 or logits.max() == -math.inf:
+        return torch.arange(len(logits)) == logits.argmax()
+    ordered, order = logits.sort(stable=True)
+    weights = ((ordered - ordered[-1]) / temperature).exp()
+    kept = (ordered > -math.inf) & (weights >= min_p)
+    if 0 < top_k < len(logits):
+        kept &= ordered >= ordered[-top_k]
+    if top_p < 1:
+        mass = (weights * kept).cumsum(0)
+        kept &= mass > (1 - top_p) * mass[-1]
+        kept[-1] = True
+    return torch.empty_like(kept).index_put_((order,), kept)
+
+
+def penalize(logits, generated, prompt, repetition, frequency, presence):
+    """One row, from lists of token ids."""
+    out = exact(logits).clone()
+    for token in {*generated, *prompt} - {-1}:
+        out[token] = out[token] / repetition if out[token] > 0 else out[token] * repetition
+        out[token] -= frequency * generated.count(token) + presence * (token in generated)
+    return out
