@@ -1,0 +1,1 @@
+"""`tilewright bench`: the kernels beside their peers and the hardware's limits."""

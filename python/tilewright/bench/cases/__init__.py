@@ -1,0 +1,17 @@
+"""The benchmark cases, by family. A case allocates nothing until it is built."""
+
+from collections.abc import Callable
+
+from tilewright.bench.case import Builders, Setup
+from tilewright.bench.cases import attention, elementwise, linear, model, sampling
+
+FAMILIES: dict[str, Callable[[Setup], Builders]] = {
+    "call": elementwise.call_cases,
+    "activation": elementwise.activation_cases,
+    "norm": elementwise.norm_cases,
+    "rotary": elementwise.rotary_cases,
+    "linear": linear.cases,
+    "attention": attention.cases,
+    "sampling": sampling.cases,
+    "model": model.cases,
+}

@@ -1,0 +1,65 @@
+"""The default model under `accelerate`, against the same model in stock transformers."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright import accelerate
+from tilewright.bench.case import Builders, Case, Setup
+from tilewright.cli import DEFAULT_MODEL
+
+_TEXT = (
+    "A matrix is a rectangle of numbers. To multiply two of them, take each row of the first with "
+    "each column of the second, multiply the entries in turn, and add the products up. "
+)
+_ERROR_LIMIT = 1.25
+
+
+def _model(setup: Setup, prompt_length: int, run: Callable[[Any, Tensor], object]) -> Case:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+
+    def load(dtype: torch.dtype) -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=dtype)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    prompt = tokenizer(_TEXT * 20, return_tensors="pt").input_ids[:, :prompt_length]
+    stock, ours = load(setup.dtype), accelerate(load(setup.dtype))
+
+    def check() -> str:
+        exact = load(torch.float32)(prompt).logits
+        own, theirs = (
+            (model(prompt).logits - exact).square().mean() ** 0.5 for model in (ours, stock)
+        )
+        if not own <= _ERROR_LIMIT * theirs + 1e-3:
+            raise RuntimeError(f"our logits err by {own:.3g}, and stock's by only {theirs:.3g}")
+        return f"RMS logit error {own:.3f}, stock {theirs:.3f}"
+
+    return Case(
+        {"accelerate": partial(run, ours, prompt)},
+        {"transformers": partial(run, stock, prompt)},
+        check,
+    )
+
+
+def _decode(model: Any, prompt: Tensor) -> object:
+    mask = torch.ones_like(prompt)
+    return model.generate(prompt, attention_mask=mask, min_new_tokens=64, max_new_tokens=64)
+
+
+def _prefill(model: Any, prompt: Tensor) -> object:
+    return model(prompt, logits_to_keep=1)
+
+
+def cases(setup: Setup) -> Builders:
+    if find_spec("transformers") is None:
+        raise ValueError("the model family needs transformers: install Tilewright's [bench] extra")
+    return {
+        "SmolLM2-135M generate 64 tokens": partial(_model, setup, 8, _decode),
+        "SmolLM2-135M prefill 512": partial(_model, setup, 512, _prefill),
+    }

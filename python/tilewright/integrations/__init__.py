@@ -1,0 +1,1 @@
+"""Tilewright inside other libraries."""
