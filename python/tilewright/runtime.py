@@ -1,5 +1,7 @@
 """Which CPU level, threads and GPU the kernels use."""
 
+import torch
+
 from tilewright import _native
 
 ISAS = ("avx2", "avx512", "avx512_bf16", "amx")
@@ -36,4 +38,5 @@ def cuda_obstacle() -> str | None:
 
 def thread_count() -> int:
     """How many threads an op may use. `torch.set_num_threads` sets it."""
+    torch.get_num_threads()  # On a new thread, this is what passes the setting on to OpenMP.
     return int(_native.function("thread_count")())

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, ParamSpec, cast, get_args, get_origi
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from tilewright import _native
 
@@ -15,6 +16,7 @@ Written = Annotated[Tensor, "written"]
 """A tensor that the op writes."""
 
 _Parameters = ParamSpec("_Parameters")
+_Fault = tuple[type[Exception], str, object]  # What to raise, what was expected and what came.
 _MAX_RANK = 8
 _SCALARS: dict[Any, tuple[str, type]] = {
     bool: ("bool", numbers.Integral),
@@ -24,8 +26,10 @@ _SCALARS: dict[Any, tuple[str, type]] = {
 
 # Source, as in `dataclasses`: binding `*args` and `**kwargs` would take longer than a small op.
 # A direct call is invisible to Dynamo, so it is given the registered op instead.
+# PyTorch hands its thread count to a new thread's OpenMP state only when that thread asks for it.
 _TEMPLATE = """
 def kernel({positional}):
+    get_num_threads()
     try:
         native({names})
     except (TypeError, BufferError, RuntimeError, OverflowError):
@@ -35,6 +39,7 @@ def kernel({positional}):
 def {name}({declared}):
     if is_compiling():
         return registered({names})
+    get_num_threads()
     try:
         native({names})
     except (TypeError, BufferError, RuntimeError, OverflowError):
@@ -46,7 +51,7 @@ _torch_library = torch.library.Library("tilewright", "DEF")
 
 
 class _Parameter:
-    """What a parameter's annotation means to Python, to PyTorch and to a caller who got it wrong."""
+    """What an annotation means to Python, to PyTorch and to a caller who got it wrong."""
 
     def __init__(self, parameter: inspect.Parameter) -> None:
         self.name = parameter.name
@@ -70,33 +75,43 @@ class _Parameter:
             kind = "str" if self.choices else _SCALARS[self.type][0]
         return f"{kind}{'?' if self.optional else ''} {self.name}{self.default_text}"
 
-    def check(self, op: str, value: object) -> None:
-        def error(kind: type[Exception], expected: str, got: object) -> Exception:
-            return kind(f"{op}: `{self.name}` must {expected}, got {got}")
-
+    def fault(self, value: Any) -> _Fault | None:
+        """Why the native function cannot take `value`, if it cannot."""
         if value is None and self.optional:
-            return
+            return None
         if self.choices:
-            if not isinstance(value, str) or value not in self.choices:
-                raise error(
-                    ValueError, f"be one of {', '.join(self.choices)}", repr(value)
-                ) from None
-        elif self.type in _SCALARS:
-            if not isinstance(value, _SCALARS[self.type][1]):
-                raise error(TypeError, f"be {self.type.__name__}", type(value).__name__) from None
-            if isinstance(value, int) and not -(2**63) <= value < 2**63:
-                raise error(ValueError, "fit in 64 bits", value) from None
-        elif not hasattr(value, "__dlpack__"):
-            raise error(TypeError, "be a tensor", type(value).__name__) from None
-        elif isinstance(value, Tensor):
-            if not (value.is_cpu or value.is_cuda):
-                raise error(ValueError, "be on the CPU or a CUDA device", value.device) from None
-            if value.layout is not torch.strided:
-                raise error(ValueError, "be dense", value.layout) from None
-            if value.ndim > _MAX_RANK:
-                raise error(
-                    ValueError, f"have at most {_MAX_RANK} dimensions", value.ndim
-                ) from None
+            if isinstance(value, str) and value in self.choices:
+                return None
+            got = repr(value) if isinstance(value, str) else _type_name(value)
+            return ValueError, f"be one of {', '.join(self.choices)}", got
+        if self.type not in _SCALARS:
+            return _tensor_fault(value)
+        if not isinstance(value, _SCALARS[self.type][1]):
+            return TypeError, f"be {self.type.__name__}", _type_name(value)
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            return ValueError, "fit in 64 bits", value
+        return None
+
+
+def _type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+
+
+def _tensor_fault(value: Any) -> _Fault | None:
+    if not hasattr(value, "__dlpack__"):
+        return TypeError, "be a tensor", _type_name(value)
+    if isinstance(value, Tensor):
+        if not (value.is_cpu or value.is_cuda):
+            return ValueError, "be on the CPU or a CUDA device", value.device
+        if value.is_nested or value.layout is not torch.strided:
+            return ValueError, "be dense", "a nested tensor" if value.is_nested else value.layout
+    if getattr(value, "ndim", 0) > _MAX_RANK:
+        return ValueError, f"have at most {_MAX_RANK} dimensions", value.ndim
+    try:
+        to_dlpack(value) if isinstance(value, Tensor) else value.__dlpack__()
+    except (BufferError, RuntimeError) as error:
+        return ValueError, "be memory that DLPack can share", repr(str(error).partition("\n")[0])
+    return None
 
 
 def op(definition: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
@@ -111,17 +126,31 @@ def op(definition: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
 
     def explain(*values: object) -> None:
         for parameter, value in zip(parameters, values, strict=True):
-            parameter.check(name, value)
+            if fault := parameter.fault(value):
+                error, expected, got = fault
+                raise error(f"{name}: `{parameter.name}` must {expected}, got {got}") from None
+
+    def fake(*values: object) -> None:
+        # One meta tensor brings a call here, and real outputs would silently stay unwritten.
+        given = zip(parameters, values, strict=False)  # PyTorch leaves out trailing defaults.
+        devices = [(each.name, value.device) for each, value in given if isinstance(value, Tensor)]
+        first, expected = devices[0]
+        for other, device in devices:
+            if device != expected:
+                raise ValueError(
+                    f"{name}: `{other}` must be on {expected} like `{first}`, got {device}"
+                )
 
     positional = [parameter.name + parameter.default_text for parameter in parameters]
     declared = positional.copy()
     if parameters[-1].keyword_only:
         declared.insert(sum(not parameter.keyword_only for parameter in parameters), "*")
+    # No `__name__`: some releases of Dynamo would look these names up in the module of that name.
     namespace = {
-        "__name__": definition.__module__,
         "native": _native.function(name),
         "registered": getattr(torch.ops.tilewright, name).default,
         "is_compiling": torch.compiler.is_compiling,
+        "get_num_threads": torch.get_num_threads,
         "explain": explain,
     }
     source = _TEMPLATE.format(
@@ -133,5 +162,5 @@ def op(definition: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
     exec(compile(source, f"<tilewright.ops.{name}>", "exec"), namespace)
 
     _torch_library.impl(name, namespace["kernel"], "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tilewright::{name}", lambda *_, **__: None, lib=_torch_library)
+    torch.library.register_fake(f"tilewright::{name}", fake, lib=_torch_library)
     return cast("Callable[_Parameters, None]", functools.wraps(definition)(namespace[name]))
