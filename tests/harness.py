@@ -4,6 +4,9 @@ import contextlib
 import ctypes
 import math
 import mmap
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -20,6 +23,7 @@ seeds = st.integers(0, 2**31)
 
 _GUARD = 0xA5
 _POISON = 0xFF  # NaN in every float format, and -1 as an integer.
+_MAP_NORESERVE = 0x4000  # Python names it from 3.13 on.
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -120,8 +124,22 @@ def at_thread_counts(compute, counts=(1, 2, 3, 7, 32)):
     return results[0]
 
 
-def untouched_memory(shape, dtype):
-    """Zeros that take no memory until they are written, for tensors past 2^31 elements."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+def untouched_memory(shape, dtype, sparse=False):
+    """Zeros that take no memory until they are written, for tensors past 2^31 elements.
+
+    Huge pages make them quick to read whole. Pass `sparse` if scattered rows will be written.
+    """
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=flags)
+    with contextlib.suppress(OSError):  # The OS may have no huge pages.
+        pages.madvise(mmap.MADV_NOHUGEPAGE if sparse else mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+def run_python(source, **environment):
+    """What `source` prints in a new process, for settings that are read only once."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
+    command = [sys.executable, "-c", source]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,171 @@
+"""One valid call of each op, with its options set, for tests of what holds for every op."""
+
+import hashlib
+import inspect
+
+import pytest
+import torch
+
+from harness import assert_same_bits, bits
+from tilewright import ops
+
+OPS = [name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))]
+each_op = pytest.mark.parametrize("op", OPS)
+
+THREADED_ROWS = 200  # Enough work for several threads, in every op that has threads.
+_WIDTH, _HEADS, _HEAD_SIZE, _PAGE_SIZE = 528, 6, 88, 16
+
+
+def _floats(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def _filters(rows):
+    return {
+        "logits": _floats(rows, _WIDTH),
+        "temperature": torch.rand(rows) + 0.5,
+        "min_p": torch.rand(rows) / 20,
+        "top_k": torch.randint(20, 200, (rows,)),
+        "top_p": torch.rand(rows) / 2 + 0.5,
+    }
+
+
+def _caches(pages):
+    shape = (pages, _HEADS // 2, _PAGE_SIZE, _HEAD_SIZE)
+    return {
+        "key_cache": _floats(*shape).to(torch.float8_e4m3fn),
+        "value_cache": _floats(*shape).to(torch.float8_e4m3fn),
+        "key_scale": 0.5,
+        "value_scale": 0.25,
+        "layout": "packed",
+    }
+
+
+_EXAMPLES = {
+    "activate": lambda rows: {
+        "out": _floats(rows, _WIDTH),
+        "x": _floats(rows, 2 * _WIDTH),
+        "activation": "swiglu_oai",
+        "gate": "interleaved",
+        "alpha": 1.25,
+        "limit": 1.5,
+    },
+    "apply_penalties": lambda rows: {
+        "logits": _floats(rows, _WIDTH),
+        "generated_tokens": torch.randint(-1, _WIDTH, (rows, 30)),
+        "prompt_tokens": torch.randint(-1, _WIDTH, (rows, 20)),
+        "repetition": torch.rand(rows) + 1,
+        "frequency": torch.rand(rows),
+        "presence": torch.rand(rows),
+    },
+    "filter_logits": lambda rows: {"out": _floats(rows, _WIDTH), **_filters(rows)},
+    "gather_packed_rows": lambda rows: {
+        "out": _floats(rows, _WIDTH),
+        "packed": _floats(40, _WIDTH),
+        "indices": torch.randint(40, (rows,)),
+    },
+    "linear": lambda rows: {
+        "out": _floats(rows, 40),
+        "x": _floats(rows, _WIDTH),
+        "weight": _floats(80, _WIDTH) / 16,
+        "bias": _floats(80),
+        "activation": "swiglu_oai",
+        "gate": "halves",
+        "alpha": 1.25,
+        "limit": 1.5,
+        "residual": _floats(rows, 40),
+    },
+    "map_slots": lambda rows: {
+        "slots": torch.full((rows,), -5),
+        "positions": torch.randint(3 * _PAGE_SIZE, (rows,)),
+        "page_table": torch.randint(100, (rows, 3), dtype=torch.int32),
+        "query_starts": torch.arange(rows + 1),
+        "page_size": _PAGE_SIZE,
+    },
+    "pack_weight": lambda rows: {
+        "packed": _floats(3, rows, _WIDTH),
+        "weight": _floats(3, rows, _WIDTH),
+    },
+    "paged_attention": lambda rows: {
+        "out": _floats(rows, _HEADS, _HEAD_SIZE),
+        "query": _floats(rows, _HEADS, _HEAD_SIZE),
+        **_caches(4),
+        "page_table": torch.rand(rows, 4).argsort(),
+        "query_starts": torch.arange(rows + 1),
+        "key_counts": torch.randint(50, 4 * _PAGE_SIZE, (rows,)),
+        "scale": 0.2,
+        "causal": False,
+        "causal_flags": torch.rand(rows) < 0.5,
+        "window": 45,
+        "soft_cap": 3.0,
+        "alibi_slopes": torch.rand(_HEADS) / 8,
+        "sinks": torch.randn(_HEADS),
+        "log_sum_exp": torch.randn(rows, _HEADS),
+    },
+    "rms_norm": lambda rows: {
+        **{name: _floats(rows, _WIDTH) for name in ("out", "x", "residual", "residual_out")},
+        "weight": _floats(_WIDTH),
+        "eps": 0.1,
+        "weight_offset": 1.0,
+        "bias": _floats(_WIDTH),
+        "residual_scale": 0.5,
+        "rstd": torch.randn(rows),
+    },
+    "rotary": lambda rows: {
+        "query": _floats(rows, _WIDTH),
+        "key": _floats(rows, _HEADS // 2, _HEAD_SIZE),
+        "positions": 39 - torch.arange(rows) % 40,
+        "cos_sin": _floats(42, 80),
+        "head_size": _HEAD_SIZE,
+        "interleaved": True,
+        "channel_offset": 4,
+        "inverse": True,
+        "position_offsets": 2 - torch.arange(rows) % 3,
+    },
+    "sample": lambda rows: {
+        "tokens": torch.full((rows,), -5),
+        "seeds": torch.randint(2**40, (rows,)),
+        "steps": torch.arange(rows),
+        **_filters(rows),
+    },
+    "write_kv_cache": lambda rows: {
+        **_caches(max(rows, 1)),
+        "key": _floats(rows, _HEADS // 2, _HEAD_SIZE),
+        "value": _floats(rows, _HEADS // 2, _HEAD_SIZE),
+        "slots": torch.arange(rows) * _PAGE_SIZE + torch.randint(_PAGE_SIZE, (rows,)),
+    },
+}
+
+
+def example(op, rows=5):
+    """The arguments, by name: new tensors each time, with the same values."""
+    torch.manual_seed(rows)
+    return _EXAMPLES[op](rows)
+
+
+def tensors_of(arguments):
+    return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+
+
+def written_by(op):
+    """The parameters that PyTorch is told the op writes."""
+    schema = getattr(torch.ops.tilewright, op).default._schema
+    return [each.name for each in schema.arguments if each.alias_info is not None]
+
+
+def called(op, arguments):
+    getattr(ops, op)(**arguments)
+    return arguments
+
+
+def assert_same_tensors(got, expected):
+    for name, tensor in tensors_of(expected).items():
+        assert_same_bits(got[name], tensor)
+
+
+def digest_of_every_op():
+    digest = hashlib.sha256()
+    for op in OPS:
+        for tensor in tensors_of(called(op, example(op, THREADED_ROWS))).values():
+            digest.update(bits(tensor).numpy())
+    return digest.hexdigest()
