@@ -113,6 +113,16 @@ def test_nothing_behind_the_window_is_used(cpu, layout, queries):
     batch.check(window=77)
 
 
+@pytest.mark.parametrize("keys", [516, 1028, 1540])
+def test_splits_in_which_a_query_sees_no_key(cpu, keys):
+    # Keys are split at multiples of 512, so the queries and their windows lie across a split.
+    batch = Batch(cpu, [(8, keys), (8, 0), (8, 3)])
+    for window in (1, 2, 514):
+        batch.check(window=window)
+        at_thread_counts(lambda window=window: batch.attend(window=window), counts=(1, 32))
+    assert (batch.attend(sinks=torch.full((4,), -math.inf))[8:21] == 0).all()
+
+
 def test_a_nan_key_that_is_seen_is_not_hidden(cpu):
     batch = Batch(cpu, [(1, 1200), (1, 1)])
     for request in range(2):

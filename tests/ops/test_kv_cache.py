@@ -60,6 +60,13 @@ def test_packed_pages_do_not_depend_on_the_order_of_writes(cpu, cache_dtype):
     assert in_runs.float().isnan().sum() == 2 * (7 * 48 - 300) * 3 * 80
 
 
+@pytest.mark.parametrize("layout", ["packed", "rows"])
+def test_negative_slots_write_nothing(cpu, layout):
+    caches, key = cpu.poisoned((2, 3, 2, 16, 32), torch.bfloat16), torch.randn(40, 2, 32)
+    ops.write_kv_cache(*caches, key, key, torch.arange(-40, 0), layout=layout)
+    assert is_poison(caches)
+
+
 def test_the_last_write_to_a_slot_wins_at_any_thread_count(cpu):
     key, slots = torch.randn(2000, 1, 64), torch.arange(2000) % 50
 

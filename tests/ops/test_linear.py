@@ -71,8 +71,13 @@ def test_gates_whether_or_not_they_split_at_a_panel(cpu, layout, gate):
     depth=st.integers(1, 200),
     layout=st.sampled_from(["packed", "rows"]),
     form=st.sampled_from(
-        [("identity", "none"), ("gelu", "none"), ("gelu_tanh", "halves")]
-        + [("swiglu_oai", "interleaved"), ("identity", "halves")]
+        [
+            ("identity", "none"),
+            ("gelu", "none"),
+            ("gelu_tanh", "halves"),
+            ("swiglu_oai", "interleaved"),
+            ("identity", "halves"),
+        ]
     ),
     extras=st.sets(st.sampled_from(["bias", "residual"])),
 )
@@ -112,6 +117,26 @@ def test_operands_are_not_rounded_to_bf16(cpu, dtype):
 def test_f16_sums_may_pass_65504_on_the_way(cpu):
     x = torch.tensor([[300.0, 300.0, -300.0, -299.0]], dtype=torch.float16)
     assert (run(cpu, x, torch.full((16, 4), 300.0, dtype=x.dtype), "packed") == 300).all()
+
+
+@each_layout
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
+def test_every_finite_16_bit_weight_is_read_exactly(cpu, dtype, layout):
+    codes = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, 32)
+    weight = codes.nan_to_num(0, 0, 0)
+    out = run(cpu, torch.eye(32, dtype=dtype), weight, layout, torch.float32)
+    assert_rounded(out, weight.T, roundings=0)
+
+
+def test_tensor_parallel_shards_make_up_the_whole(cpu):
+    x, weight = torch.randn(3, 2 * 7392).bfloat16(), torch.randn(40, 2 * 7392).bfloat16()
+    shards = zip(x.chunk(2, 1), weight.chunk(2, 1), strict=True)
+    total = sum(run(cpu, *shard, "packed", torch.float32) for shard in shards)
+    assert_rounded(total, references.linear(x, weight), slack=4e-3)
+
+    x, weight = x[:, :64], torch.randn(2 * 2736, 64).bfloat16()
+    columns = [run(cpu, x, shard, "packed") for shard in weight.chunk(2)]
+    assert_same_bits(torch.cat(columns, 1), run(cpu, x, weight, "packed"))
 
 
 def test_a_nan_row_stays_in_its_row(cpu):

@@ -142,6 +142,29 @@ def test_draws_follow_the_softmax(cpu, options, varied):
     assert ((seen - expected) ** 2 / expected).sum() < degrees + 5 * math.sqrt(2 * degrees)
 
 
+@each_float
+@pytest.mark.parametrize("masked", [-math.inf, math.nan])
+def test_a_masked_token_wins_only_if_all_are_masked(cpu, dtype, masked):
+    row = torch.full((1000,), masked, dtype=dtype)
+    for options in FILTERS:
+        assert (draw_many(row, 5, **options) == 0).all()
+    row[613] = torch.finfo(dtype).min
+    for options in FILTERS:
+        assert (draw_many(row, 5, **options) == 613).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 30}, {"top_p": 0.6}, {"min_p": 0.5}])
+def test_uniform_draws_at_the_end_points(cpu, options):
+    # Found by inverting the generator: these give 0, and the largest double below 1.
+    seeds = torch.full((2,), 2**64 - 0x9E3779B97F4A7C15)
+    steps = torch.tensor([-1, 8454462832853231295])
+    for _ in range(20):
+        row = torch.full((3000,), -math.inf)
+        row[torch.randperm(2000)[:200] + 500] = torch.randn(200)
+        kept = check_filter(cpu, row, **options).nonzero().flatten()
+        assert torch.equal(draw(row.expand(2, -1), seeds, steps, **options), kept[[0, -1]])
+
+
 def test_zero_temperature_is_argmax(cpu):
     logits = torch.randn(30, 1000).round()
     keys = torch.arange(30)
