@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from tilewright import ops
+from tilewright.compat._rotary import shaped_like_tokens
 
 __all__ = [
     "batched_rotary_embedding",
@@ -74,6 +75,7 @@ def rotary_embedding(
     cos_sin_cache: Tensor,
     is_neox: bool,
 ) -> None:
+    positions = shaped_like_tokens(positions, query, head_size)
     ops.rotary(query, key, positions, cos_sin_cache, head_size=head_size, interleaved=not is_neox)
 
 
@@ -95,7 +97,7 @@ def batched_rotary_embedding(
     ops.rotary(
         query,
         key,
-        positions,
+        shaped_like_tokens(positions, query, head_size),
         cos_sin_cache,
         head_size=head_size,
         interleaved=not is_neox,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
+from tilewright.compat._rotary import shaped_like_tokens
 
 
 def silu_and_mul(out: Tensor, input: Tensor) -> None:
@@ -61,7 +62,7 @@ def rotary_embedding(
     ops.rotary(
         query,
         key,
-        positions,
+        shaped_like_tokens(positions, query, head_size),
         cos_sin_cache,
         head_size=head_size,
         interleaved=not is_neox,

@@ -51,9 +51,23 @@ def release_dnnl_matmul_handler(handler: int) -> None:
 
 def onednn_mm(c: Tensor, a: Tensor, bias: Tensor | None, handler_tensor: Tensor) -> None:
     """c = a · b + bias. `c` may have any rank, with as many rows in all as `a`."""
+    if torch.compiler.is_compiling():
+        torch.ops.tilewright_compat.onednn_mm(c, a, bias, handler_tensor)
+    else:
+        _multiply_by_handle(c, a, bias, handler_tensor)
+
+
+def _multiply_by_handle(c: Tensor, a: Tensor, bias: Tensor | None, handler_tensor: Tensor) -> None:
     weight = _weights.get(int(handler_tensor))
     if weight is None:
         raise _unknown_handle("onednn_mm", int(handler_tensor))
     if c.ndim != a.ndim and c.ndim > 0 and c.is_contiguous():
         c = c.view(c.shape[:-1].numel(), c.shape[-1])
     ops.linear(c, a, weight, bias, layout="packed")
+
+
+# A handle is a tensor's value, which tracing cannot see, so a graph looks it up in an op.
+_torch_library = torch.library.Library("tilewright_compat", "FRAGMENT")
+_torch_library.define("onednn_mm(Tensor(a!) c, Tensor a, Tensor? bias, Tensor handler) -> ()")
+_torch_library.impl("onednn_mm", _multiply_by_handle, "CPU")
+torch.library.register_fake("tilewright_compat::onednn_mm", lambda *_: None, lib=_torch_library)
