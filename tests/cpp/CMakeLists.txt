@@ -1,0 +1,11 @@
+find_package(GTest REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# Without tilewright_internal, so that a public header which needs a private one fails to compile.
+add_executable(tilewright_tests public_api_test.cpp)
+target_compile_options(tilewright_tests PRIVATE
+  -Wall -Wextra -Wno-missing-field-initializers -Werror)
+target_link_libraries(tilewright_tests PRIVATE tilewright GTest::gtest_main OpenMP::OpenMP_CXX)
+
+include(GoogleTest)
+gtest_discover_tests(tilewright_tests DISCOVERY_MODE PRE_TEST)
