@@ -10,9 +10,6 @@
 // A line is 64 bytes of a panel. The layout is the same at every CPU level.
 #pragma once
 
-#include <array>
-#include <span>
-
 #include "core/common.h"
 #include "tilewright/tensor.h"
 
@@ -31,27 +28,11 @@ constexpr int64_t panel_bytes(DType dtype, int64_t depth) {
   return depth * kPanelWidth * size_of(dtype);
 }
 
-using ChannelRows = std::array<const std::byte*, kPanelWidth>;
-
-/// Fills a panel from 16 rows of `depth` elements, one per channel. Zeros complete the last line.
-void pack_channels(DType dtype, std::byte* panel, const ChannelRows& rows, int64_t depth);
-
-/// Writes, or reads, the `depth` elements of one channel.
-void put_channel(DType dtype, std::byte* panel, int64_t channel, const std::byte* row,
-                 int64_t depth);
-void get_channel(DType dtype, std::byte* row, const std::byte* panel, int64_t channel,
-                 int64_t depth);
-
 /// Panels at equal distances, which together hold `channels` channels.
 struct PanelRun {
   std::byte* first;
   int64_t stride;  ///< In bytes.
   int64_t channels;
 };
-
-/// Writes depth steps from `first_step` on, each from a row with an element for every channel.
-/// A null row writes zeros. Channels that complete the last panel become zero.
-void put_steps(DType dtype, const PanelRun& panels, int64_t first_step,
-               std::span<const std::byte* const> rows);
 
 }  // namespace tilewright::cpu

@@ -159,6 +159,8 @@ constexpr Multiplier kBFloat16 = {.left = DType::kBFloat16,
                                   .right = DType::kBFloat16,
                                   .tile_rows = 2 * kTileHeight,
                                   .tile_depth = kTileDepth,
+                                  .block_rows = 256,
+                                  .block_panels = 16,
                                   .multiply = &multiply_bfloat16,
                                   .enter = &enter,
                                   .leave = &Tiles::release};

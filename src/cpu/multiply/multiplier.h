@@ -38,6 +38,9 @@ struct Multiplier {
   /// of these run fastest.
   int64_t tile_rows;
   int64_t tile_depth;
+  /// The smallest block of a large product that reuses its operands enough to hide their arrival.
+  int64_t block_rows = 96;
+  int64_t block_panels = 4;
   /// Sums come out divided by this power of two, which spares a decoder one multiplication.
   float gain = 1.0F;
 

@@ -36,20 +36,26 @@ struct PrefetchShare {
 };
 
 template <class Decoder, int kRows, int kPanels>
-void multiply_tile(const Product& product, int64_t row, int64_t panel, PrefetchShare share) {
+[[gnu::flatten]] void multiply_tile(const Product& product, int64_t row, int64_t panel,
+                                    PrefetchShare share) {
   using Left = typename Decoder::Left;
   constexpr int kVectors = kPanels * kPanelParts;
-  float* const corner = product.sums + row * product.sums_stride + panel * kPanelWidth;
   const int64_t sums_stride = product.sums_stride;
   const int64_t left_stride = product.left_stride;
   const std::byte* const* upcoming = product.upcoming + panel;
 
-  F32 sums[kRows][kVectors];
-  TILEWRIGHT_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    const float* stored = corner + i / kVectors * sums_stride + i % kVectors * kLanes;
-    sums[i / kVectors][i % kVectors] = product.accumulate ? load(stored) : F32{};
-  }
+  F32 sums[kRows][kVectors] = {};
+  const auto for_each_sum = [&](const auto& visit) {
+    float* stored = product.sums + row * sums_stride + panel * kPanelWidth;
+    TILEWRIGHT_UNROLL
+    for (int r = 0; r < kRows; ++r, stored += sums_stride) {
+      // Or the compiler would keep every address across the main loop, on the stack.
+      asm volatile("" : "+r"(stored));
+      TILEWRIGHT_UNROLL
+      for (int v = 0; v < kVectors; ++v) visit(sums[r][v], stored + v * kLanes);
+    }
+  };
+  if (product.accumulate) for_each_sum([](F32& sum, const float* stored) { sum = load(stored); });
   const std::byte* lines[kPanels];
   TILEWRIGHT_UNROLL
   for (int i = 0; i < kPanels; ++i) lines[i] = product.panels[panel + i];
@@ -77,11 +83,7 @@ void multiply_tile(const Product& product, int64_t row, int64_t panel, PrefetchS
     left += Decoder::kSteps * sizeof(Left);
   }
 
-  TILEWRIGHT_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    store(corner + i / kVectors * sums_stride + i % kVectors * kLanes,
-          sums[i / kVectors][i % kVectors]);
-  }
+  for_each_sum([](F32 sum, float* stored) { store(stored, sum); });
 }
 
 /// One pass of `kRows` rows over the panels from `panel` on, in the widest tiles that fit.

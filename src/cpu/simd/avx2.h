@@ -149,8 +149,8 @@ TILEWRIGHT_INLINE F32 from_float16(Halves halves) { return _mm256_cvtph_ps(__m12
 TILEWRIGHT_INLINE Halves to_float16(F32 values) {
   return Halves(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
 }
-TILEWRIGHT_INLINE F32 from_bfloat16(Halves halves) {
-  return F32(I32(_mm256_cvtepu16_epi32(__m128i(halves))) << 16);
+TILEWRIGHT_INLINE I32 zero_extend(Halves halves) {
+  return I32(_mm256_cvtepu16_epi32(__m128i(halves)));
 }
 
 TILEWRIGHT_INLINE __m256i round_to_high_halves(F32 values) {

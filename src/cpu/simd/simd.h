@@ -38,7 +38,7 @@ TILEWRIGHT_INLINE F32 fill_rest(F32 values, Lanes lanes, float filler) {
 template <class T, class Lanes = Full>
 TILEWRIGHT_INLINE F32 load(const T* source, Lanes lanes = {}) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return from_bfloat16(load_halves(source, lanes));
+    return F32(zero_extend(load_halves(source, lanes)) << 16);
   } else if constexpr (std::is_same_v<T, Float16>) {
     return from_float16(load_halves(source, lanes));
   } else {

@@ -45,8 +45,9 @@ struct Context {
                  workspace.take<float>(plan.partial_rows * sums_width), sums_width} {
     const int64_t rows = round_up(plan.max_rows, kRowPadding);
     queries = workspace.take_each<std::byte>(plan.workers, rows * query_stride);
-    states = workspace.take_each<SoftmaxState>(plan.workers, rows);
-    sums = workspace.take_each<float>(plan.workers, rows * sums_stride);
+    // Rows for the split in hand, then for the merged ones.
+    states = workspace.take_each<SoftmaxState>(plan.workers, 2 * rows);
+    sums = workspace.take_each<float>(plan.workers, 2 * rows * sums_stride);
     scores = workspace.take_each<float>(plan.workers, kMaxStripRows * kScoresStride);
     weights = workspace.take_each<std::byte>(plan.workers, kMaxStripRows * weights_stride);
     tiles =
@@ -86,10 +87,15 @@ class TaskRunner {
   void run() {
     const MultiplierScope scope(context_.multiplier, rows_);
     copy_queries();
+    if (task_.all_splits.size() == 1) {
+      attend(task_.splits.begin);
+      return write_rows(own_);
+    }
+    const Accumulators merged = own_.from(round_up(rows_, kRowPadding));
+    clear(merged);
     for (int64_t split = task_.splits.begin; split < task_.splits.end; ++split) {
-      clear();
-      attend({split * task_.split_length, (split + 1) * task_.split_length});
-      if (task_.pending_splits != nullptr) save_partial(split);
+      attend(split);
+      task_.pending_splits == nullptr ? merge(merged, own_) : save_partial(split);
     }
     if (task_.pending_splits != nullptr) {
       // Whichever task finishes last merges, always in the order of the keys.
@@ -97,10 +103,11 @@ class TaskRunner {
       if (pending.fetch_sub(task_.splits.size(), std::memory_order_acq_rel) > task_.splits.size()) {
         return;
       }
-      merge_partials();
+      for (int64_t split = task_.all_splits.begin; split < task_.all_splits.end; ++split) {
+        merge(merged, partial_of(split));
+      }
     }
-    for_each_row({0, rows_},
-                 [&](int64_t row, int64_t token, int64_t head) { write_row(row, token, head); });
+    write_rows(merged);
   }
 
  private:
@@ -127,14 +134,15 @@ class TaskRunner {
     });
   }
 
-  void clear() const {
-    std::uninitialized_default_construct_n(own_.states, rows_);
-    std::fill_n(own_.sums, rows_ * own_.stride, 0.0F);
+  void clear(const Accumulators& rows) const {
+    std::uninitialized_default_construct_n(rows.states, rows_);
+    std::fill_n(rows.sums, rows_ * rows.stride, 0.0F);
   }
 
-  void attend(Range split) {
+  void attend(int64_t split) {
+    clear(own_);
     const Range seen = request_.keys_seen_by(task_.tokens);
-    const Range keys = seen.within(split);
+    const Range keys = seen.within({split * task_.split_length, (split + 1) * task_.split_length});
     if (keys.empty()) return;
     const Range ahead = seen.within({0, task_.splits.end * task_.split_length});
     for (int64_t start = round_down(keys.begin, kKeyTile); start < keys.end; start += kKeyTile) {
@@ -152,7 +160,7 @@ class TaskRunner {
   }
 
   template <class Weight>
-  [[gnu::flatten]] void attend_strip(Range rows, Range tile) const {
+  [[gnu::flatten]] void attend_strip(Range rows, Range tile) {
     const Range tokens = {task_.tokens.begin + rows.begin / params_.group_size,
                           task_.tokens.begin + ceil_div(rows.end, params_.group_size)};
     const Range keys = request_.keys_seen_by(tokens).within(tile);
@@ -201,25 +209,26 @@ class TaskRunner {
     }
   }
 
-  void merge_partials() const {
-    clear();
-    for (int64_t split = task_.all_splits.begin; split < task_.all_splits.end; ++split) {
-      const Accumulators partial = partial_of(split);
-      for (int64_t row = 0; row < rows_; ++row) {
-        own_.states[row].merge(own_.sums_of(row), partial.states[row], partial.sums_of(row),
-                               context_.sums_width);
-      }
+  void merge(const Accumulators& total, const Accumulators& part) const {
+    for (int64_t row = 0; row < rows_; ++row) {
+      total.states[row].merge(total.sums_of(row), part.states[row], part.sums_of(row),
+                              context_.sums_width);
     }
   }
 
-  void write_row(int64_t row, int64_t token, int64_t head) const {
-    SoftmaxState& state = own_.states[row];
+  void write_rows(const Accumulators& total) const {
+    for_each_row({0, rows_}, [&](int64_t row, int64_t token, int64_t head) {
+      write_row(total.states[row], total.sums_of(row), token, head);
+    });
+  }
+
+  void write_row(SoftmaxState& state, float* sums, int64_t token, int64_t head) const {
     const float sink = params_.sinks.value_or(head, -kInfinity) * kLog2E;
-    if (sink > state.max) state.raise(sink, own_.sums_of(row), context_.sums_width);
+    if (sink > state.max) state.raise(sink, sums, context_.sums_width);
     const float weight =
         sum_of(state.weight) + (sink == -kInfinity ? 0.0F : std::exp2(sink - state.max));
     const float scale = params_.values.scale * context_.multiplier.gain;
-    narrow(params_.out.at(token, head), params_.out.dtype, own_.sums_of(row), params_.values.width,
+    narrow(params_.out.at(token, head), params_.out.dtype, sums, params_.values.width,
            weight == 0 ? 0.0F : scale / weight);
     if (params_.log_sum_exp.data != nullptr) {
       *reinterpret_cast<float*>(params_.log_sum_exp.at(token, head)) =

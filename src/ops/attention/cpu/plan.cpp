@@ -94,7 +94,7 @@ AttentionPlan plan_attention(const PagedAttentionParams& params, int64_t strip_r
     if (task.splits.begin > task.all_splits.begin) {
       task.first_partial = tasks[next - 1].first_partial;
       task.pending_splits = tasks[next - 1].pending_splits;
-    } else if (task.all_splits.size() > 1) {
+    } else if (task.splits.end < task.all_splits.end) {
       counters[next] = task.all_splits.size();
       task.pending_splits = &counters[next];
       task.first_partial = plan.partial_rows;

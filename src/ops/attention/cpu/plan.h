@@ -23,7 +23,7 @@ struct AttentionTask {
   int64_t split_length;  ///< Split s covers the keys from s times this.
   Range splits;          ///< The ones that this task runs.
   Range all_splits;      ///< The ones that these tokens need.
-  /// With more than one split: where their partial rows start, and how many are still to run.
+  /// If other tasks share these splits: where the partial rows start, and how many are to come.
   int64_t first_partial;
   int64_t* pending_splits;
   int64_t cost;

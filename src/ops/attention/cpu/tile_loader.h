@@ -8,48 +8,9 @@
 #include <array>
 
 #include "cpu/multiply/multiplier.h"
-#include "ops/attention/cpu/plan.h"
+#include "ops/attention/cpu/lookahead.h"
 
-namespace tilewright::cpu {
-
-/// One head of one request in one cache.
-class CacheHead {
- public:
-  CacheHead(const PagedCache& cache, const IntegerTable& page_table, const AttentionTask& task)
-      : cache_(cache), page_table_(page_table), request_(task.request), head_(task.kv_head) {}
-
-  [[nodiscard]] const PagedCache& cache() const { return cache_; }
-
-  /// Consecutive keys in one page.
-  struct Run {
-    Range keys;
-    int64_t offset;   ///< Of the first key, in its page.
-    std::byte* page;  ///< This head's part of the page.
-  };
-
-  /// The run that starts `keys`.
-  [[nodiscard]] Run first_run(Range keys) const {
-    const int64_t offset = keys.begin % cache_.page_size;
-    return {.keys = keys.within({0, keys.begin - offset + cache_.page_size}),
-            .offset = offset,
-            .page = cache_.row(page_table_(request_, keys.begin / cache_.page_size), head_, 0)};
-  }
-
-  template <class Visit>
-  void for_each_run(Range keys, const Visit& visit) const {
-    while (!keys.empty()) {
-      const Run run = first_run(keys);
-      visit(run);
-      keys.begin = run.keys.end;
-    }
-  }
-
- private:
-  const PagedCache& cache_;
-  const IntegerTable& page_table_;
-  int64_t request_;
-  int64_t head_;
-};
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
 /// Rows on the left of a product, and where their sums go.
 struct Strip {
@@ -68,7 +29,8 @@ class TileLoader {
   static int64_t scratch_bytes(const PagedAttentionParams& params, const Multiplier& multiplier);
 
   /// With `shared`, several strips will read each tile, which makes it worth decoding once and
-  /// gathering whole. Otherwise the time goes to memory, and each product prefetches the next.
+  /// gathering whole. Otherwise the time goes to memory: each piece is used as soon as it is
+  /// gathered, while it is in L1, and each step prefetches a later one.
   TileLoader(const PagedAttentionParams& params, const AttentionTask& task,
              const Multiplier& multiplier, bool shared, std::byte* scratch);
 
@@ -76,10 +38,10 @@ class TileLoader {
   void load(Range keys, Range next_keys);
 
   /// sums[row][key - columns.begin] = left[row] · key
-  void multiply_keys(const Strip& strip, Range columns) const;
+  void multiply_keys(const Strip& strip, Range columns);
 
   /// sums[row] += Σ left[row][key - columns.begin] · value
-  void multiply_values(const Strip& strip, Range columns) const;
+  void multiply_values(const Strip& strip, Range columns);
 
  private:
   /// Consecutive keys whose values lie in one set of panels.
@@ -88,12 +50,18 @@ class TileLoader {
     PanelRun panels;
   };
 
-  void load_keys();
-  void load_values();
-  void gather_values(Range columns);
+  void start_lookahead(Range next_keys, bool first_tile);
+  void find_key_panels(Range keys);
+  Segment gather_values(Range columns);
   void copy_value_panels(const PanelRun& target, int64_t origin, Range keys) const;
-  void copy_value_rows(const PanelRun& target, int64_t origin, Range keys) const;
+  void copy_value_rows(const PanelRun& target, int64_t origin, Range keys);
   void decode_tile();
+  void multiply_segment(const Strip& strip, Range columns, const Segment& segment);
+  /// Products take values in multiples of this many keys.
+  [[nodiscard]] int64_t value_step() const { return std::max<int64_t>(stored_.tile_depth, 2); }
+  const std::byte*& key_panel_of(int64_t key) {
+    return key_panels_[(key - columns_.begin) / kPanelWidth];
+  }
 
   CacheHead key_head_;
   CacheHead value_head_;
@@ -110,10 +78,9 @@ class TileLoader {
 
   Range keys_;
   Range columns_;
-  Range next_keys_;
-  std::array<const std::byte*, kKeyTile / kPanelWidth> key_panels_;
-  std::array<Segment, kKeyTile / kPanelWidth + 2> segments_;
-  int segment_count_ = 0;
+  Lookahead lookahead_;
+  std::array<const std::byte*, kKeyTile / kPanelWidth> key_panels_{};
+  Segment shared_values_{};
 };
 
-}  // namespace tilewright::cpu
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -3,6 +3,7 @@
 
 #include "core/workspace.h"
 #include "cpu/dispatch.h"
+#include "cpu/panel_copy.h"
 #include "cpu/simd/simd.h"
 #include "cpu/threads.h"
 #include "ops/kv_cache/cpu/page_layout.h"

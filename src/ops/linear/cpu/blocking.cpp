@@ -3,22 +3,24 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "cpu/threads.h"
 
 namespace tilewright::cpu {
 namespace {
 
-int64_t knob(const char* name, int64_t fallback) {
-  const char* v = getenv(name);
-  return v ? atol(v) : fallback;
-}
-
 // Waking a worker costs about as long as reading this many weights.
 constexpr int64_t kWeightsPerWorker = 16384;
 constexpr int64_t kTilePanels = 4;  // The widest tile that many rows use.
 constexpr int64_t kTasksPerWorker = 4;
+
+constexpr int64_t kLeftBytes = 32 << 10;
+constexpr int64_t kDepthPerRow = 8;
+constexpr int64_t kMinBlockSteps = 16;     // Sums are stored and loaded again between blocks.
+constexpr int64_t kUnpackedRowFactor = 4;  // Each row block packs its weights anew.
+
+// How many interleaved streams a core reads fastest from DRAM.
+int64_t memory_streams() { return __builtin_cpu_is("amd") ? 4 : 8; }
 
 int64_t level2_bytes() {
   static const int64_t bytes = std::max<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10);
@@ -30,6 +32,19 @@ int64_t even_block(int64_t size, int64_t limit, int64_t step) {
   return round_up(ceil_div(size, ceil_div(size, limit)), step);
 }
 
+int64_t depth_limit(const GemmShape& shape, const Multiplier& multiplier) {
+  // One pass's left rows stay in L1 while the weights stream past them. Those weights, and the
+  // next block's as they arrive, take half of L2.
+  const int64_t limit =
+      std::min(kLeftBytes / (multiplier.tile_rows * size_of(multiplier.left)),
+               level2_bytes() / 4 / panel_bytes(multiplier.right, multiplier.block_panels));
+  if (!shape.packed) return limit;
+  // Few rows wait for memory. In shallow blocks the weights stay in L1 between passes, so reading
+  // them again takes no miss slots from the prefetches.
+  return std::min(limit,
+                  std::max(kDepthPerRow * shape.rows, kMinBlockSteps * multiplier.tile_depth));
+}
+
 }  // namespace
 
 Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
@@ -39,16 +54,11 @@ Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
       streaming(shape.packed && shape.rows <= std::min(multiplier.tile_rows, kRowPadding)) {
   const int64_t depth = std::max<int64_t>(shape.depth, 1);
   const int64_t gate_factor = shape.channels / shape.width;
-  const int64_t panels = streaming ? knob("SP", 8) : knob("NP", 8);
+  const int64_t panels = streaming ? memory_streams() : multiplier.block_panels;
+  depth_block =
+      even_block(depth, streaming ? depth : depth_limit(shape, multiplier), kDepthPadding);
 
-  // One pass's left rows stay in L1 while the weights stream past them. Those weights, and the
-  // next block's as they arrive, take half of L2.
-  const int64_t depth_limit =
-      std::min(knob("L1", 32 << 10) / (multiplier.tile_rows * size_of(multiplier.left)),
-               level2_bytes() / knob("L2D", 4) / panel_bytes(multiplier.right, panels));
-  depth_block = even_block(depth, streaming ? depth : depth_limit, kDepthPadding);
-
-  const int64_t row_limit = knob("MB", 256);
+  const int64_t row_limit = multiplier.block_rows * (shape.packed ? 1 : kUnpackedRowFactor);
   row_block = even_block(shape.rows, row_limit, multiplier.tile_rows);
   const int64_t wanted = workers == 1 ? 1 : workers * kTasksPerWorker;
   const int64_t tiles = ceil_div(shape.width, kTilePanels * kPanelWidth);

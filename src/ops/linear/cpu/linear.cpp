@@ -1,6 +1,5 @@
 // The GEMM driver. It copies x once into the multiplier's operand type; then each task sums its
 // block into f32 scratch and runs the epilogue from there, while the sums are still in cache.
-#include <cstdlib>
 #include <span>
 
 #include "core/workspace.h"
@@ -19,7 +18,7 @@ constexpr int64_t kRowsPerRound = 1024;  // Bounds the copy of x.
 constexpr int64_t kCopiesPerWorker = 32768;
 constexpr int64_t kPanelSlots = Blocking::kMaxPanels + 1;
 constexpr int64_t kSumsStride = kPanelSlots * kPanelWidth;
-int64_t kStreamLookahead = getenv("LA") ? atol(getenv("LA")) : 1024;  // Bytes.
+constexpr int64_t kStreamLookahead = 1024;  // Bytes.
 
 /// The weight channels behind a block of result columns, and the panels that hold them.
 class ChannelBlock {

@@ -8,9 +8,9 @@
 
 #include <algorithm>
 
-#include "cpu/panel.h"
+#include "cpu/panel_copy.h"
 
-namespace tilewright::cpu {
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
 class WeightMatrix {
  public:
@@ -59,4 +59,4 @@ class WeightMatrix {
   int64_t packed_panels_;
 };
 
-}  // namespace tilewright::cpu
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -1,0 +1,200 @@
+#include "cpu/panel_copy.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "cpu/simd/simd.h"
+
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
+namespace {
+
+template <class Unit>
+struct Vector {
+  // AVX2 shuffles only within 16 bytes, so a wider vector would gain nothing there.
+  static constexpr int kBytes = kLanes == kPanelWidth ? kPanelWidth * sizeof(Unit) : 16;
+  static constexpr int kCount = kBytes / sizeof(Unit);
+  using Type __attribute__((vector_size(kBytes))) = Unit;
+
+  static Type load(const std::byte* source) {
+    Type vector;
+    std::memcpy(&vector, source, kBytes);
+    return vector;
+  }
+  static void store(std::byte* target, Type vector) { std::memcpy(target, &vector, kBytes); }
+
+  // a0 b0 a1 b1 …, from the first (0) or second (1) halves.
+  template <int kHalf>
+  static Type zip(Type a, Type b) {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return __builtin_shufflevector(a, b,
+                                     (kHalf * kCount / 2 + kLane / 2 + kLane % 2 * kCount)...);
+    }(std::make_integer_sequence<int, kCount>{});
+  }
+
+  // log₂n rounds of zipping row i with row i + n/2 transpose an n × n block.
+  static void transpose(Type (&rows)[kCount]) {
+    TILEWRIGHT_UNROLL
+    for (int round = 1; round < kCount; round *= 2) {
+      Type zipped[kCount];
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < kCount / 2; ++i) {
+        zipped[2 * i] = zip<0>(rows[i], rows[i + kCount / 2]);
+        zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kCount / 2]);
+      }
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < kCount; ++i) rows[i] = zipped[i];
+    }
+  }
+};
+
+// Calls `function` with an integer type as wide as the group that a channel keeps together.
+template <class Function>
+void visit_group(DType dtype, const Function& function) {
+  const int64_t bytes = group_depth(dtype) * size_of(dtype);
+  if (bytes == 4) return function.template operator()<std::uint32_t>();
+  if (bytes == 2) return function.template operator()<std::uint16_t>();
+  function.template operator()<std::uint8_t>();
+}
+
+// Transposes one vector of each row, from `offset` on.
+template <class Group>
+TILEWRIGHT_INLINE void transpose_slice(std::byte* target, const ChannelRows& rows, int64_t offset) {
+  using V = Vector<Group>;
+  TILEWRIGHT_UNROLL
+  for (int channel = 0; channel < kPanelWidth; channel += V::kCount) {
+    typename V::Type block[V::kCount];
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < V::kCount; ++i) block[i] = V::load(rows[channel + i] + offset);
+    V::transpose(block);
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < V::kCount; ++i) {
+      V::store(target + (i * kPanelWidth + channel) * sizeof(Group), block[i]);
+    }
+  }
+}
+
+int64_t panel_count(const PanelRun& panels) { return ceil_div(panels.channels, kPanelWidth); }
+
+// Calls `write(target, widened)` for each vector of the bf16 line that holds `step`. `widened(row)`
+// is that vector's channels of a row, each in the low half of its lane.
+template <class Write>
+TILEWRIGHT_INLINE void for_each_pair_vector(PanelRun panels, int64_t step, const Write& write) {
+  std::byte* const first = panels.first + panel_bytes(DType::kBFloat16, round_down(step, 2));
+  const auto visit = [&](int64_t channel, auto lanes) {
+    write(first + channel / kPanelWidth * panels.stride + channel % kPanelWidth * sizeof(float),
+          [&](const std::byte* row) {
+            return zero_extend(load_halves(row + channel * sizeof(BFloat16), lanes));
+          });
+  };
+  vectorize<kLanes>(panels.channels, visit);
+  const int64_t written = round_up(panels.channels, kLanes);
+  if (written % kPanelWidth != 0) visit(written, Tail{0});
+}
+
+// Writes `value(widened)` to one step of a pair, and leaves the other as it is.
+template <class Value>
+void put_half_pair(const PanelRun& panels, int64_t step, const Value& value) {
+  const int shift = step % 2 == 0 ? 0 : 16;
+  for_each_pair_vector(panels, step, [&](std::byte* target, const auto& widened) {
+    const I32 other = load_words(target, Full{}) & ~(0xFFFF << shift);
+    store_words(target, other | value(widened) << shift, Full{});
+  });
+}
+
+[[gnu::flatten]] void put_pairs(const PanelRun& panels, int64_t step,
+                                std::span<const std::byte* const> rows) {
+  const auto put_single = [&] {
+    put_half_pair(panels, step++,
+                  [row = rows.front()](const auto& widened) { return widened(row); });
+    rows = rows.subspan(1);
+  };
+  if (step % 2 != 0 && !rows.empty()) put_single();
+  for (; rows.size() >= 2; step += 2, rows = rows.subspan(2)) {
+    for_each_pair_vector(panels, step,
+                         [even = rows[0], odd = rows[1]](std::byte* target, const auto& widened) {
+                           store_words(target, widened(even) | widened(odd) << 16, Full{});
+                         });
+  }
+  if (!rows.empty()) put_single();
+}
+
+template <int64_t kElementBytes>
+void put_singles(PanelRun panels, int64_t step, std::span<const std::byte* const> rows) {
+  constexpr int64_t kBytes = kPanelWidth * kElementBytes;
+  const int64_t whole = panels.channels / kPanelWidth;
+  const int64_t rest = panels.channels % kPanelWidth * kElementBytes;
+  for (const std::byte* row : rows) {
+    std::byte* target = panels.first + step++ * kBytes;
+    for (int64_t panel = 0; panel < whole; ++panel, target += panels.stride, row += kBytes) {
+      std::memcpy(target, row, kBytes);
+    }
+    if (rest > 0) std::fill(std::copy_n(row, rest, target), target + kBytes, std::byte{});
+  }
+}
+
+}  // namespace
+
+void pack_channels(DType dtype, std::byte* panel, const ChannelRows& rows, int64_t depth) {
+  const int64_t bytes = depth * size_of(dtype);
+  visit_group(dtype, [&]<class Group>() {
+    constexpr int kVectorBytes = Vector<Group>::kBytes;
+    const int64_t whole = round_down(bytes, kVectorBytes);
+    const ChannelRows sources = rows;  // A local copy cannot alias the stores.
+    for (int64_t offset = 0; offset < whole; offset += kVectorBytes) {
+      transpose_slice<Group>(panel + offset * kPanelWidth, sources, offset);
+    }
+    if (whole == bytes) return;
+    std::byte padded[kPanelWidth][kVectorBytes] = {};
+    std::byte slice[kPanelWidth * kVectorBytes];
+    ChannelRows padded_rows;
+    for (int channel = 0; channel < kPanelWidth; ++channel) {
+      std::memcpy(padded[channel], rows[channel] + whole, bytes - whole);
+      padded_rows[channel] = padded[channel];
+    }
+    transpose_slice<Group>(slice, padded_rows, 0);
+    std::memcpy(panel + whole * kPanelWidth, slice,
+                round_up((bytes - whole) * kPanelWidth, kCacheLine));
+  });
+}
+
+void put_channel(DType dtype, std::byte* panel, int64_t channel, const std::byte* row,
+                 int64_t depth) {
+  visit_group(dtype, [=]<class Group>() {
+    for (int64_t offset = 0; offset < depth * size_of(dtype); offset += sizeof(Group)) {
+      std::memcpy(panel + offset * kPanelWidth + channel * sizeof(Group), row + offset,
+                  sizeof(Group));
+    }
+  });
+}
+
+void get_channel(DType dtype, std::byte* row, const std::byte* panel, int64_t channel,
+                 int64_t depth) {
+  visit_group(dtype, [=]<class Group>() {
+    for (int64_t offset = 0; offset < depth * size_of(dtype); offset += sizeof(Group)) {
+      std::memcpy(row + offset, panel + offset * kPanelWidth + channel * sizeof(Group),
+                  sizeof(Group));
+    }
+  });
+}
+
+void put_steps(DType dtype, const PanelRun& panels, int64_t first_step,
+               std::span<const std::byte* const> rows) {
+  if (dtype == DType::kBFloat16) return put_pairs(panels, first_step, rows);
+  visit_group(dtype,
+              [&]<class Element>() { put_singles<sizeof(Element)>(panels, first_step, rows); });
+}
+
+void clear_steps(DType dtype, const PanelRun& panels, Range steps) {
+  if (dtype == DType::kBFloat16) {
+    const auto zero = [](const auto& /*widened*/) { return I32{}; };
+    if (!steps.empty() && steps.begin % 2 != 0) put_half_pair(panels, steps.begin++, zero);
+    if (!steps.empty() && steps.end % 2 != 0) put_half_pair(panels, --steps.end, zero);
+  }
+  for (int64_t panel = 0; !steps.empty() && panel < panel_count(panels); ++panel) {
+    std::fill_n(panels.first + panel * panels.stride + panel_bytes(dtype, steps.begin),
+                panel_bytes(dtype, steps.size()), std::byte{});
+  }
+}
+
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -1,0 +1,48 @@
+// One head of one request in one cache: where its keys lie.
+#pragma once
+
+#include "ops/attention/cpu/plan.h"
+
+namespace tilewright::cpu {
+
+class CacheHead {
+ public:
+  CacheHead(const PagedCache& cache, const IntegerTable& page_table, const AttentionTask& task)
+      : cache_(cache), page_table_(page_table), request_(task.request), head_(task.kv_head) {}
+
+  [[nodiscard]] const PagedCache& cache() const { return cache_; }
+  [[nodiscard]] int64_t row_bytes() const { return cache_.width * size_of(cache_.dtype()); }
+  [[nodiscard]] bool rows_touch() const { return cache_.row_stride == row_bytes(); }
+
+  /// Consecutive keys in one page.
+  struct Run {
+    Range keys;
+    int64_t offset;   ///< Of the first key, in its page.
+    std::byte* page;  ///< This head's part of the page.
+  };
+
+  /// The run that starts `keys`.
+  [[nodiscard]] Run first_run(Range keys) const {
+    const int64_t offset = keys.begin % cache_.page_size;
+    return {.keys = keys.within({0, keys.begin - offset + cache_.page_size}),
+            .offset = offset,
+            .page = cache_.row(page_table_(request_, keys.begin / cache_.page_size), head_, 0)};
+  }
+
+  template <class Visit>
+  void for_each_run(Range keys, const Visit& visit) const {
+    while (!keys.empty()) {
+      const Run run = first_run(keys);
+      visit(run);
+      keys.begin = run.keys.end;
+    }
+  }
+
+ private:
+  const PagedCache& cache_;
+  const IntegerTable& page_table_;
+  int64_t request_;
+  int64_t head_;
+};
+
+}  // namespace tilewright::cpu
