@@ -36,7 +36,7 @@ class Batch:
         if self._chosen is not None:
             zeros = tokens.new_zeros((self.shape[0] * self.shape[1], tokens.shape[1]))
             tokens = zeros.index_copy_(0, self._chosen, tokens)
-        return tokens.unflatten(0, self.shape)
+        return tokens.view(*self.shape, tokens.shape[1])
 
     def check_window(self, window: int) -> None:
         """transformers counts padding towards a window. That matters only between real tokens."""
@@ -44,7 +44,7 @@ class Batch:
             runs = (self.real[:, 1:] > self.real[:, :-1]).sum(1) + self.real[:, 0]
             if runs.max() > 1:
                 raise ValueError(
-                    "with a sliding window, padding between tokens is not supported; pad on the left"
+                    "a sliding window does not allow padding between tokens; pad on the left"
                 )
 
 
@@ -60,7 +60,7 @@ def _real_columns(shape: tuple[int, int], mask: object, earlier: Tensor | None) 
     if not isinstance(mask, Tensor) or mask.shape != (rows, past + columns):
         got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
         raise ValueError(
-            f"`attention_mask` must be a padding mask of shape [{rows}, {past + columns}], got {got}"
+            f"`attention_mask` must be a [{rows}, {past + columns}] padding mask, got {got}"
         )
     real = mask != 0
     if not torch.equal(real[:, :past], earlier):

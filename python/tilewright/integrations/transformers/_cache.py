@@ -45,6 +45,10 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
         self._pages = pages
         self.key_pages, self.value_pages = pages.flatten(1, 2)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._adopt(self._pages)  # pickle turns views into copies.
+
     def reserve(self, real: Tensor, pages_per_row: int, key: Tensor) -> None:
         """Make room for the tokens of `real`, which have the heads and dtype of `key`."""
         held = self._pages.shape[1] if self.real.shape[1] else 0
@@ -91,17 +95,28 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
     lazy_initialization = update
 
 
-def paged_layers(cache: Any, count: int) -> list[PagedLayer]:
-    """The layers of `cache`. An empty `DynamicCache` is given paged ones, in place."""
+def cached_columns(cache: Any, count: int) -> Tensor | None:
+    """Which columns of `cache` are real tokens, or None if it is empty. It has `count` layers."""
+    if cache is None:
+        return None
     if type(cache) is not DynamicCache or cache.offloading:
         raise ValueError(
             f"an accelerated model needs a plain DynamicCache, got {type(cache).__name__}; "
             "leave `cache_implementation` unset"
         )
     if cache.get_seq_length() == 0:
+        return None
+    if len(cache.layers) != count or not isinstance(cache.layers[0], PagedLayer):
+        raise ValueError("an accelerated model cannot continue a cache that another model filled")
+    return cache.layers[0].real
+
+
+def paged_layers(cache: Any, count: int) -> list[PagedLayer]:
+    """The layers of `cache`. An empty one is given paged layers, in place."""
+    if cache is None:
+        return [PagedLayer()] * count  # Each overwrites what the one before it stored.
+    if cache.get_seq_length() == 0:
         cache.layers = [PagedLayer() for _ in range(count)]
         cache.layer_class_to_replicate = None
     layers: list[PagedLayer] = cache.layers
-    if len(layers) != count or not isinstance(layers[0], PagedLayer):
-        raise ValueError("an accelerated model cannot continue a cache that another model filled")
     return layers

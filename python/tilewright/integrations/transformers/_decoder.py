@@ -8,14 +8,13 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from tilewright.integrations.transformers._batch import Batch
-from tilewright.integrations.transformers._cache import CACHE_ARGUMENT, PagedLayer, paged_layers
+from tilewright.integrations.transformers._cache import CACHE_ARGUMENT, cached_columns, paged_layers
+from tilewright.integrations.transformers._guards import PADDING_MASK
 from tilewright.integrations.transformers._layer import Architecture, Buffers
-from tilewright.integrations.transformers._modules import refuse
-
-PADDING_MASK = "tilewright_padding"
-"""A key under which a mask passes, untouched, through a model that would otherwise expand it."""
+from tilewright.integrations.transformers._modules import refuse_gradients
 
 _UNSUPPORTED_ARGUMENTS = ("cu_seq_lens_q", "seq_idx", "block_sequence_ids")
+_TIE = "tie_last_hidden_states"  # Whether the last hidden state has been through the final norm.
 
 
 class DecoderForward:
@@ -23,10 +22,11 @@ class DecoderForward:
         self, decoder: Any, architecture: Architecture, rope_kinds: list[str | None]
     ) -> None:
         """`rope_kinds` names each layer's rotary table, in models that have more than one."""
-        self._decoder = decoder
+        # Not the decoder, which holds this object: a cycle would keep the weights after `del`.
+        self._parts = decoder._modules
+        self._config = decoder.config
         self._architecture = architecture
         self._rope_kinds = rope_kinds
-        self._final_norm = architecture.norm(decoder.norm)
         self._window = min((layer.window for layer in decoder.layers if layer.window), default=0)
 
     def __call__(
@@ -39,50 +39,57 @@ class DecoderForward:
         use_cache: bool | None = None,
         **options: Any,
     ) -> Any:
-        decoder, config = self._decoder, self._decoder.config
+        config = self._config
+        layers = list(self._parts["layers"])[: config.num_hidden_layers]  # Early exit lowers it.
         _check_options(options, config)
         embedded = self._embed(input_ids, inputs_embeds)
         rows, columns, _ = embedded.shape
 
         cache = options.get(CACHE_ARGUMENT, past_key_values)
-        if cache is None and (config.use_cache if use_cache is None else use_cache):
-            cache = DynamicCache()
-        count = len(decoder.layers)
-        layers = [PagedLayer()] * count if cache is None else paged_layers(cache, count)
-        past = layers[0].get_seq_length()
-
-        if isinstance(attention_mask, dict):
-            attention_mask = attention_mask.get(PADDING_MASK, attention_mask)
+        earlier = cached_columns(cache, len(layers))
+        makes_cache = cache is None and (config.use_cache if use_cache is None else use_cache)
+        # transformers reads jumps in the positions as new sequences if it has no cache yet when it
+        # builds its masks. A multimodal model builds them before its decoder makes one.
+        wrapped = isinstance(attention_mask, dict) and PADDING_MASK in attention_mask
+        mask = attention_mask[PADDING_MASK] if wrapped else attention_mask
+        jumps_split = mask is None and cache is None and (wrapped or not makes_cache)
         if position_ids is None:
+            past = 0 if earlier is None else earlier.shape[1]
             position_ids = torch.arange(past, past + columns).unsqueeze(0)
-        elif cache is None and attention_mask is None and (position_ids.diff() != 1).any():
-            raise ValueError("sequences packed into one row by `position_ids` are not supported")
-        batch = Batch((rows, columns), attention_mask, layers[0].real if past else None)
+        else:
+            _check_positions(position_ids, rows, columns, jumps_split)
+        batch = Batch((rows, columns), mask, earlier)
         batch.check_window(self._window)
         tables = {kind: self._cos_sin(kind, position_ids, batch) for kind in set(self._rope_kinds)}
 
-        hidden = batch.unpad(embedded).clone(memory_format=torch.contiguous_format)
-        buffers = Buffers(hidden, self._architecture)
+        cache = DynamicCache() if makes_cache else cache
+        layer_caches = paged_layers(cache, len(layers))
+        buffers = Buffers(batch.unpad(embedded), self._architecture)
         wanted = options.get("output_hidden_states")
         keeps_states = config.output_hidden_states if wanted is None else wanted
         states = []
-        for layer, kind, layer_cache in zip(decoder.layers, self._rope_kinds, layers, strict=True):
-            if keeps_states:
-                states.append(batch.pad(hidden.clone()))
-            layer(buffers, batch, tables[kind], layer_cache)
-        self._final_norm(hidden, hidden)
 
-        last = batch.pad(hidden)
-        output = BaseModelOutputWithPast(last, cache, (*states, last) if keeps_states else None)
+        def keep_state() -> None:
+            if keeps_states:
+                states.append(batch.pad(buffers.hidden.to(embedded.dtype, copy=True)))
+
+        keep_state()
+        for layer, kind, layer_cache in zip(layers, self._rope_kinds, layer_caches, strict=False):
+            layer(buffers, batch, tables[kind], layer_cache)
+            keep_state()
+
+        last = batch.pad(buffers.normalize(self._architecture.norm(self._parts["norm"])))
+        if keeps_states and options.get(_TIE, getattr(config, _TIE, None)) is not False:
+            states[-1] = last
+        output = BaseModelOutputWithPast(last, cache, tuple(states) or None)
         return output.to_tuple() if options.get("return_dict") is False else output
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("give exactly one of `input_ids` and `inputs_embeds`")
-        embedded = self._decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if embedded.requires_grad and torch.is_grad_enabled():
-            refuse("compute gradients")
-        weight = self._final_norm.weight
+        table, weight = self._parts["embed_tokens"], self._parts["norm"].weight
+        embedded: Tensor = table(input_ids) if inputs_embeds is None else inputs_embeds
+        refuse_gradients(embedded)
         if embedded.shape[2:] != weight.shape or not embedded.numel():
             raise ValueError(
                 f"the input must be at least one token, as [batch, tokens] or embedded as "
@@ -95,10 +102,19 @@ class DecoderForward:
     def _cos_sin(self, kind: str | None, position_ids: Tensor, batch: Batch) -> Tensor:
         """The model's own module computes the angles, so every kind of rope scaling works."""
         as_f32 = torch.empty(0, dtype=torch.float32)
-        cos, sin = self._decoder.rotary_emb(as_f32, position_ids, *([kind] if kind else []))
+        cos, sin = self._parts["rotary_emb"](as_f32, position_ids, *([kind] if kind else []))
         half = cos.shape[-1] // 2  # It repeats each angle.
         table = torch.cat((cos[..., :half], sin[..., :half]), -1)
         return batch.unpad(table.expand(*batch.shape, -1))
+
+
+def _check_positions(positions: Tensor, rows: int, columns: int, jumps_split: bool) -> None:
+    if positions.shape not in ((rows, columns), (1, columns)):
+        raise ValueError(
+            f"`position_ids` must have shape [{rows} or 1, {columns}], got {list(positions.shape)}"
+        )
+    if jumps_split and (positions.diff() != 1).any():
+        raise ValueError("sequences packed into one row by `position_ids` are not supported")
 
 
 def _check_options(options: dict[str, Any], config: Any) -> None:

@@ -1,4 +1,8 @@
-"""A decoder layer in nine kernel calls."""
+"""A decoder layer in nine kernel calls.
+
+The residual stream is f32 in every model. A few of its channels grow so large that rounding it to
+16 bits after each layer would be the main source of error in the logits.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +13,7 @@ from torch import Tensor
 from tilewright import ops
 from tilewright.integrations.transformers._batch import Batch
 from tilewright.integrations.transformers._cache import PagedLayer
+from tilewright.integrations.transformers._checks import ACTIVATION_OF_CLASS
 from tilewright.integrations.transformers._modules import InferenceOnly, Norm, PackedLinear
 
 
@@ -20,28 +25,36 @@ class Architecture:
     kv_heads: int
     head_size: int
     intermediate_size: int
-    activation: ops.Activation
-    eps: float
     norm_offset: float
 
-    def norm(self, module: Any) -> Norm:
-        return Norm(module.weight, self.eps, self.norm_offset)
+    def norm(self, module: Any, dtype: torch.dtype = torch.float32) -> Norm:
+        eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        return Norm(module.weight.to(dtype), eps, self.norm_offset)
 
 
 class Buffers:
     """What all layers of one forward pass write in turn, with its views made once."""
 
-    def __init__(self, hidden: Tensor, shape: Architecture) -> None:
-        tokens = len(hidden)
+    def __init__(self, embedded: Tensor, shape: Architecture) -> None:
+        tokens = len(embedded)
         heads = (shape.heads, shape.kv_heads, shape.kv_heads)
-        self.hidden = hidden
-        self.normed = torch.empty_like(hidden)
-        self.qkv = hidden.new_empty((tokens, sum(heads) * shape.head_size))
+        self.hidden = embedded.new_empty(embedded.shape, dtype=torch.float32).copy_(embedded)
+        self.wide = torch.empty_like(self.hidden)
+        self.normed = self.wide.to(embedded.dtype)
+        self.qkv = embedded.new_empty((tokens, sum(heads) * shape.head_size))
         self.query, self.key, self.value = self.qkv.unflatten(1, (sum(heads), -1)).split(heads, 1)
-        self.attended_heads = hidden.new_empty((tokens, shape.heads, shape.head_size))
+        self.attended_heads = embedded.new_empty((tokens, shape.heads, shape.head_size))
         self.attended = self.attended_heads.flatten(1)
-        self.gated = hidden.new_empty((tokens, shape.intermediate_size))
+        self.gated = embedded.new_empty((tokens, shape.intermediate_size))
         self.table_rows = torch.arange(tokens)
+
+    def normalize(self, norm: Norm, add_wide: bool = False) -> Tensor:
+        """The norm of `hidden` in the model's dtype, after adding `wide` to it if asked."""
+        if add_wide:
+            norm(self.wide, self.wide, residual=self.hidden)
+        else:
+            norm(self.wide, self.hidden)
+        return self.normed.copy_(self.wide)
 
 
 class FusedLayer(InferenceOnly):
@@ -55,7 +68,7 @@ class FusedLayer(InferenceOnly):
             PackedLinear(mlp.gate_proj, mlp.up_proj),
             PackedLinear(mlp.down_proj),
         )
-        self._activation = architecture.activation
+        self._activation = ACTIVATION_OF_CLASS[type(mlp.act_fn)]
         self._scale = float(attention.scaling)
         self.window = window
 
@@ -63,7 +76,10 @@ class FusedLayer(InferenceOnly):
         self._attention_norm = norm(layer.input_layernorm)
         self._head_norms = None
         if hasattr(attention, "q_norm"):
-            self._head_norms = norm(attention.q_norm), norm(attention.k_norm)
+            self._head_norms = (
+                norm(attention.q_norm, self._dtype),
+                norm(attention.k_norm, self._dtype),
+            )
         # Gemma also normalises what each half of the layer adds, and reuses one name for that.
         self._output_norms = None
         if hasattr(layer, "pre_feedforward_layernorm"):
@@ -78,19 +94,18 @@ class FusedLayer(InferenceOnly):
     def forward(self, buffers: Buffers, batch: Batch, cos_sin: Tensor, cache: PagedLayer) -> None:
         """Updates `buffers.hidden`. `cos_sin` has a row for each token."""
         qkv, output, gate_up, down = self._linears
-        hidden, normed = buffers.hidden, buffers.normed
+        hidden, wide = buffers.hidden, buffers.wide
 
-        self._attention_norm(normed, hidden)
+        normed = buffers.normalize(self._attention_norm)
         ops.linear(buffers.qkv, normed, qkv.packed.tensor, qkv.bias, layout="packed")
         self._attend(buffers, batch, cos_sin, cache)
         if self._output_norms is None:
             _project(hidden, buffers.attended, output, residual=hidden)
-            self._mlp_norm(normed, hidden)
         else:
-            _project(normed, buffers.attended, output)
-            self._output_norms[0](normed, normed)
-            self._mlp_norm(normed, normed, residual=hidden)
+            _project(wide, buffers.attended, output)
+            self._output_norms[0](wide, wide)
 
+        normed = buffers.normalize(self._mlp_norm, add_wide=self._output_norms is not None)
         ops.linear(
             buffers.gated,
             normed,
@@ -103,9 +118,9 @@ class FusedLayer(InferenceOnly):
         if self._output_norms is None:
             _project(hidden, buffers.gated, down, residual=hidden)
         else:
-            _project(normed, buffers.gated, down)
-            self._output_norms[1](normed, normed)
-            hidden.add_(normed)
+            _project(wide, buffers.gated, down)
+            self._output_norms[1](wide, wide)
+            hidden.add_(wide)
 
     def _attend(self, buffers: Buffers, batch: Batch, cos_sin: Tensor, cache: PagedLayer) -> None:
         query, key = buffers.query, buffers.key

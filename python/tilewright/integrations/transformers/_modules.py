@@ -16,6 +16,11 @@ def refuse(action: str) -> NoReturn:
     )
 
 
+def refuse_gradients(x: Tensor) -> None:
+    if x.requires_grad and torch.is_grad_enabled():
+        refuse("compute gradients")
+
+
 class InferenceOnly(nn.Module):
     """Raises on whatever would treat packed weights as ordinary ones."""
 
@@ -72,6 +77,7 @@ class PackedLinear(InferenceOnly):
             self.bias = torch.cat([_bias_of(linear) for linear in linears])
 
     def forward(self, x: Tensor) -> Tensor:
+        refuse_gradients(x)
         out = x.new_empty((*x.shape[:-1], self.out_features))
         ops.linear(out, x.contiguous(), self.packed.tensor, self.bias, layout="packed")
         return out

@@ -1,0 +1,113 @@
+"""Decides, before anything is changed, whether the kernels compute what a model does."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.activations import ACT2FN
+
+from tilewright import ops
+
+_DECODERS = {
+    "llama": "LlamaModel",
+    "mistral": "MistralModel",
+    "qwen2": "Qwen2Model",
+    "qwen3": "Qwen3Model",
+    "gemma3_text": "Gemma3TextModel",
+}
+_ACTIVATIONS: dict[str, ops.Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "gelu_quick",
+}
+ACTIVATION_OF_CLASS = {type(ACT2FN[name]): kernel for name, kernel in _ACTIVATIONS.items()}
+
+_ATTENTIONS = (None, "eager", "sdpa", "flex_attention")
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_config(config: Any) -> None:
+    """Raise `ValueError` unless a model with this configuration can be accelerated."""
+    text = config.get_text_config()
+    if config.model_type not in (*_DECODERS, "gemma3"):
+        raise ValueError(
+            "Tilewright runs Llama, Mistral, Qwen2, Qwen3 and Gemma 3 models, "
+            f"got model type {config.model_type!r}"
+        )
+    if getattr(config, "quantization_config", None) is not None:
+        raise ValueError("Tilewright does not run quantised checkpoints")
+    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+        raise ValueError("Tilewright runs causal models only, got one with bidirectional attention")
+    activation = getattr(text, "hidden_activation", None) or text.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"Tilewright has no kernel for the activation {activation!r}")
+    if text.num_hidden_layers < 1:
+        raise ValueError(f"a model needs at least one layer, got {text.num_hidden_layers}")
+    if text.num_key_value_heads < 1 or text.num_attention_heads % text.num_key_value_heads:
+        raise ValueError(
+            f"{text.num_attention_heads} heads cannot share {text.num_key_value_heads} key heads"
+        )
+
+
+def check_decoder(decoder: Any) -> None:
+    package, name = type(decoder).__module__, type(decoder).__name__
+    if name not in _DECODERS.values() or not package.startswith("transformers.models."):
+        raise ValueError(
+            f"accelerate needs transformers' own decoder, got {name}; merge any adapters first"
+        )
+    if (attention := decoder.config._attn_implementation) not in _ATTENTIONS:
+        raise ValueError(
+            f"accelerate cannot stand in for the attention {attention!r}; "
+            "leave `attn_implementation` unset"
+        )
+    for name, module in decoder.named_modules():
+        if not is_stock(module, package):
+            raise ValueError(
+                f"accelerate cannot stand in for {f'`{name}`' if name else 'the decoder'}, a "
+                f"{type(module).__name__} that is replaced, patched, hooked or quantised; "
+                "merge any adapters and remove hooks first"
+            )
+    dtype = decoder.norm.weight.dtype
+    for name, parameter in decoder.named_parameters():
+        if not parameter.is_cpu or parameter.dtype is not dtype or dtype not in _DTYPES:
+            raise ValueError(
+                "accelerate needs all weights on the CPU in one of bfloat16, float16 and float32, "
+                f"got `{name}` in {parameter.dtype} on {parameter.device}"
+            )
+    _check_widths(decoder)
+
+
+def is_stock(module: nn.Module, package: str) -> bool:
+    """Whether `module` does what its class's source says, so that ours can stand in for it."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    # transformers leaves hooks of its own behind once it has recorded hidden states.
+    hooked = any(not _is_from(hook, "transformers.") for hook in hooks)
+    patched = "forward" in vars(module) or not _is_from(module.forward, "transformers.", "torch.")
+    known = type(module) in (nn.Linear, nn.Embedding, nn.ModuleList, *ACTIVATION_OF_CLASS)
+    plain = all(type(each) is nn.Parameter for each in module.parameters(recurse=False))
+    return (known or type(module).__module__ == package) and plain and not hooked and not patched
+
+
+def _is_from(function: object, *packages: str) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(packages)
+
+
+def _check_widths(decoder: Any) -> None:
+    """Pruning leaves layers of different widths, but all of ours share one set of buffers."""
+    config, head_size = decoder.config, decoder.layers[0].self_attn.head_dim
+    expected = {
+        "q_proj": config.num_attention_heads * head_size,
+        "k_proj": config.num_key_value_heads * head_size,
+        "up_proj": config.intermediate_size,
+    }
+    for name, module in decoder.named_modules():
+        width = expected.get(name.rpartition(".")[2])
+        if width is not None and len(module.weight) != width:
+            raise ValueError(
+                f"`{name}` must have {width} outputs, as its configuration says, "
+                f"got {len(module.weight)}"
+            )
