@@ -1,5 +1,7 @@
 """The `tilewright` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import io
+import math
 import os
 import sys
 import time
@@ -7,7 +9,7 @@ from enum import StrEnum
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -18,9 +20,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 app = typer.Typer(
     help="LLM inference kernels for CPUs and Hopper GPUs.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+_UsageError: Any = typer.BadParameter.__base__  # typer does not export it.
 
 Threads = Annotated[
     int | None, typer.Option(min=1, max=1024, help="CPU threads. By default, one for each core.")
@@ -67,16 +70,22 @@ def generate(
     _require("transformers", "transformers")
     if not temperature and (top_k or top_p < 1 or min_p):
         raise ValueError("--top-k, --top-p and --min-p need a --temperature above 0")
+    if not all(map(math.isfinite, (temperature, top_p, min_p, repetition_penalty))):
+        raise ValueError("--temperature, --top-p, --min-p and --repetition-penalty must be finite")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()} text") from None
     import torch
     from transformers import TextStreamer
 
     from tilewright import runtime
-    from tilewright.integrations.transformers import generation
+    from tilewright.integrations.transformers import generation, loading
 
     _use_threads(threads)
     isa = runtime.active_isa()
     sampling = generation.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
-    loaded, tokenizer = generation.load(model, dtype.value)
+    loaded, tokenizer = loading.load(model, dtype.value)
     tokens = generation.encode(tokenizer, prompt, chat)
 
     printer = TextStreamer(tokenizer, skip_special_tokens=True)
@@ -106,7 +115,8 @@ def info() -> None:
     table.add_row("tilewright", version("tilewright"))
     table.add_row("torch", torch.__version__)
     table.add_row("CPU level", active)
-    for isa in runtime.ISAS[runtime.ISAS.index(active) + 1 :]:
+    # The emulated level that tests use is not ranked.
+    for isa in runtime.ISAS[runtime.ISAS.index(active) + 1 :] if active in runtime.ISAS else ():
         capped = runtime.ISAS.index(isa) > runtime.ISAS.index(cap)
         choice = f"TILEWRIGHT_ISA is {cap}" if capped else f"slower than {active} on this CPU"
         table.add_row(f"  {isa}", f"off: {runtime.isa_obstacle(isa) or choice}")
@@ -152,7 +162,12 @@ def bench(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write what a terminal cannot show.
+        sys.stdout.reconfigure(errors="replace")
     try:
-        app()
+        sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
+    except _UsageError as error:
+        print(f"tilewright: {error.format_message()}", file=sys.stderr)
+        sys.exit(error.exit_code)
     except (ValueError, RuntimeError, OSError) as error:
         sys.exit(f"tilewright: {str(error).partition(chr(10))[0]}")

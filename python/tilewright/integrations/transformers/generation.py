@@ -1,10 +1,7 @@
-"""Loads a model and draws tokens from it, for `tilewright generate`."""
+"""Draws tokens from an accelerated model, for `tilewright generate`."""
 
-import logging
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +9,6 @@ import transformers
 from torch import Tensor
 
 from tilewright import ops
-from tilewright.integrations.transformers import check_config, convert
 from tilewright.integrations.transformers._cache import CACHE_ARGUMENT
 
 
@@ -26,44 +22,14 @@ class Sampling:
     seed: int = 0
 
 
-def load(name: str, dtype: str = "auto") -> tuple[Any, Any]:
-    """The accelerated model and its tokenizer, from a hub name or a folder."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        name = str(path)
-        if not (path / "config.json").is_file():
-            raise ValueError(f"cannot load {name}: the folder has no config.json")
-    elif name.startswith(("/", ".", "~")) or path.exists():
-        raise ValueError(f"cannot load {name}: there is no such folder")
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-
-    check_config(_from_pretrained(transformers.AutoConfig, name))  # Before the large download.
-    tokenizer = _from_pretrained(transformers.AutoTokenizer, name)
-    model, loaded = _from_pretrained(
-        transformers.AutoModelForCausalLM, name, dtype=dtype, output_loading_info=True
-    )
-    if missing := sorted(loaded["missing_keys"]):  # transformers would make them random.
-        raise ValueError(f"cannot load {name}: it lacks {len(missing)} weights, first {missing[0]}")
-    convert(model)
-    return model, tokenizer
-
-
-def _from_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    try:
-        return kind.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # The hub, JSON, safetensors and tokenizers each have their own.
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"cannot load {name}: {cause}") from error
-
-
 def encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     """The prompt's tokens: as a user's turn if `chat` and the model has a chat template."""
     if chat and tokenizer.chat_template:
         turn = [{"role": "user", "content": prompt}]
-        encoded = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)
+        try:
+            encoded = tokenizer.apply_chat_template(turn, add_generation_prompt=True)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"the chat template failed (--no-chat skips it): {error}") from error
     else:
         encoded = tokenizer(prompt)
     return list(encoded["input_ids"])
