@@ -125,6 +125,8 @@ def test_stops_at_an_end_token_or_a_full_context(generate, folder):
     second = int(tiny_models.model("llama").generate(ids, max_new_tokens=2)[0, -1])
     rewrite(folder / "generation_config.json", with_settings(eos_token_id=[2, second]))
     assert " 2 new tokens" in generate("--no-chat").err
+    rewrite(folder / "generation_config.json", with_settings(eos_token_id=str(second)))
+    assert_fails(generate(), "eos_token_id must be whole numbers")
 
 
 def test_dtype(generate, monkeypatch):

@@ -18,6 +18,7 @@ struct RmsNormOptions {
 
 /// out = z · r · (weight + weight_offset) + bias, where z = x + residual_scale · residual rounded
 /// to x's dtype, and r = 1 / √(mean(z²) + eps) over the last dimension. `out` may be `x`.
+/// Tensors have x's dtype, but an f32 `x` may have a 16-bit `out`.
 TILEWRIGHT_API void rms_norm(const Tensor& out, const Tensor& x,
                              const RmsNormOptions& options = {});
 

@@ -2,7 +2,9 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
+#include <numeric>
 
 #include "tilewright/error.h"
 
@@ -84,9 +86,9 @@ struct Tensor {
   [[nodiscard]] std::int64_t stride(int dim) const { return strides[dim < 0 ? dim + rank : dim]; }
 
   [[nodiscard]] std::int64_t numel() const {
-    std::int64_t count = rank >= 0 ? 1 : 0;
-    for (int dim = 0; dim < rank; ++dim) count *= shape[dim];
-    return count;
+    return rank < 0 ? 0
+                    : std::reduce(shape.begin(), shape.begin() + rank, std::int64_t{1},
+                                  std::multiplies{});
   }
 };
 

@@ -61,10 +61,10 @@ std::span<const std::string_view> spellings(Layout /*tag*/) {
 }
 
 std::span<const std::string_view> spellings(Isa /*tag*/) {
-  static const std::array kNames = {name_of(Isa::kAmxEmulated), name_of(Isa::kAvx2),
-                                    name_of(Isa::kAvx512), name_of(Isa::kAvx512Bf16),
-                                    name_of(Isa::kAmx)};
-  return kNames;
+  static const std::array names = {name_of(Isa::kAmxEmulated), name_of(Isa::kAvx2),
+                                   name_of(Isa::kAvx512), name_of(Isa::kAvx512Bf16),
+                                   name_of(Isa::kAmx)};
+  return names;
 }
 
 Tensor Value::tensor() const {

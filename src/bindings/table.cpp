@@ -30,6 +30,7 @@ template <class T>
 T read(const TVMFFIAny* values) {
   if constexpr (Options<T>) {
     return [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+      // NOLINTNEXTLINE(clang-diagnostic-missing-braces): nested options take values in turn.
       return T{Value(values[kIndex])...};
     }(std::make_index_sequence<value_count<T>()>{});
   } else {

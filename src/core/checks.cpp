@@ -8,9 +8,9 @@ namespace tilewright {
 namespace {
 
 const char* name_of(DType dtype) {
-  constexpr std::array kNames = {"float32",     "bfloat16",     "float16", "float8_e4m3fn",
-                                 "float8_e5m2", "int64",        "int32",   "uint8",
-                                 "bool",        "another dtype"};
+  constexpr std::array kNames = {
+      "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2",
+      "int64",   "int32",    "uint8",   "bool",          "a dtype that no op takes"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 

@@ -40,6 +40,9 @@ class Rows {
   template <class T = std::byte>
   [[nodiscard]] TILEWRIGHT_INLINE T* row(int64_t index) const {
     std::byte* address = data_;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // This rarely runs, and each copy of a 64-bit division is long.
+#endif
     for (int dim = 0; dim < last_; ++dim) {
       address += index % sizes_[dim] * strides_[dim];
       index /= sizes_[dim];

@@ -16,6 +16,12 @@ namespace {
 
 constexpr std::array kFastestFirst = {Isa::kAmx, Isa::kAvx512Bf16, Isa::kAvx512, Isa::kAvx2};
 
+#ifdef TILEWRIGHT_AMX_EMULATOR
+constexpr bool kHasEmulator = true;
+#else
+constexpr bool kHasEmulator = false;
+#endif
+
 // The compiler's feature tests also ask whether the OS saves the registers.
 bool has_avx2() {
   unsigned eax = 0;
@@ -56,6 +62,7 @@ bool amx_granted() {
 }
 
 Isa cap_from_environment() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): read once, and there is no safer call.
   const char* setting = std::getenv("TILEWRIGHT_ISA");
   if (setting == nullptr || *setting == '\0') return kFastestFirst.front();
   for (const Isa isa : kFastestFirst) {
@@ -93,19 +100,16 @@ std::string isa_obstacle(Isa isa) {
       return has_avx2() ? "" : "this CPU lacks AVX2, FMA or F16C";
     case Isa::kAvx512:
       return has_avx512() ? "" : "this CPU lacks AVX-512 with VNNI";
+    case Isa::kAmxEmulated:
+      if (!kHasEmulator) return "this build has no AMX emulator";
+      [[fallthrough]];
     case Isa::kAvx512Bf16:
       return has_avx512_bf16() ? "" : "this CPU lacks AVX-512 with BF16 and VBMI";
     case Isa::kAmx:
       if (!has_amx()) return "this CPU lacks AMX";
       return amx_granted() ? "" : "the OS did not grant AMX (it needs Linux 5.16 or later)";
-    case Isa::kAmxEmulated:
-      break;
   }
-#ifdef TILEWRIGHT_AMX_EMULATOR
-  return isa_obstacle(Isa::kAvx512Bf16);
-#else
-  return "this build has no AMX emulator";
-#endif
+  return "there is no such level";
 }
 
 Isa active_isa() { return selection().load(std::memory_order_relaxed); }

@@ -18,7 +18,9 @@ namespace tilewright::cpu {
 inline constexpr int64_t kPanelWidth = 16;
 
 /// Depth steps in one line.
-constexpr int64_t line_depth(DType dtype) { return kCacheLine / kPanelWidth / size_of(dtype); }
+constexpr int64_t line_depth(DType dtype) {
+  return ceil_div(kCacheLine / kPanelWidth, size_of(dtype));
+}
 
 /// Depth steps that a channel keeps together.
 constexpr int64_t group_depth(DType dtype) { return dtype == DType::kBFloat16 ? 2 : 1; }

@@ -23,6 +23,7 @@ Library open_library() {
     return {.failure = "this build has no CUDA kernels; reinstall with TILEWRIGHT_CUDA=ON"};
   }
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps this error for each thread.
   return {.handle = handle, .failure = handle == nullptr ? dlerror() : ""};
 }
 

@@ -27,7 +27,7 @@ FORMS = {
 }
 
 
-def check(memory, x, features):
+def check(memory, x, features, out_dtype=None):
     dtype, width = x.dtype, x.shape[-1]
     options = {
         "weight": memory.random((width,), dtype) if "weight" in features else None,
@@ -44,7 +44,7 @@ def check(memory, x, features):
         if "residual_out" in features:
             fresh = memory.poisoned(x.shape, dtype)
             fusion["residual_out"] = residual if "in_place" in features else fresh
-    out = x if "in_place" in features else memory.poisoned(x.shape, dtype)
+    out = x if "in_place" in features else memory.poisoned(x.shape, out_dtype or dtype)
     rstd = memory.poisoned(x.shape[:-1], torch.float32)
 
     ops.rms_norm(out, x, **options, **fusion, rstd=rstd)
@@ -62,6 +62,21 @@ def check(memory, x, features):
 def test_every_form_around_each_vector_width(anywhere, dtype, form):
     for width in (1, 8, 15, 16, 17, 31, 32, 33, 64, 576, 1000, 4096, 4099, 20000):
         check(anywhere, anywhere.random((5, width), dtype), FORMS[form])
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("form", ["bare", "plain", "gemma", "alpha", "bias"])
+def test_an_f32_stream_has_a_narrow_result(anywhere, form, out_dtype):
+    for width in (1, 17, 36, 576, 20000):
+        check(anywhere, anywhere.random((19, width), torch.float32), FORMS[form], out_dtype)
+
+
+def test_a_narrow_result_cannot_stand_in_for_x_or_the_sum():
+    x, out = torch.randn(2, 8), torch.zeros(2, 8, dtype=torch.bfloat16)
+    with refused("`residual` must come with a `residual_out`", out):
+        ops.rms_norm(out, x, residual=x.clone())
+    with refused("overlap", x):
+        ops.rms_norm(x.view(torch.bfloat16).flatten()[:16].view(2, 8), x)
 
 
 @given(

@@ -10,7 +10,7 @@ from tilewright import runtime
 from tilewright.bench import report
 from tilewright.bench.case import Setup
 from tilewright.bench.cases import FAMILIES
-from tilewright.bench.measure import measure
+from tilewright.bench.measure import Result, measure
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -48,7 +48,7 @@ def run(
     if not builders:
         raise ValueError(f"no case's name contains {match!r}")
 
-    results = []
+    results: list[Result] = []
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     errors = Console(stderr=True)
     # Refreshed by hand: a drawing thread would disturb the timings.

@@ -22,4 +22,6 @@ def rms_norm(
     z = x + residual_scale · residual, rounded to x's dtype, and r = 1 / √(mean(z²) + eps).
     `residual_out` receives z and may be `residual`. `rstd`, f32 `[...]` or `[..., 1]`, receives r.
     `out` may be `x`. An absent weight is 1; Gemma's norms have a `weight_offset` of 1.
+
+    Tensors have x's dtype, but an f32 `x` may have a 16-bit `out`, for an f32 residual stream.
     """

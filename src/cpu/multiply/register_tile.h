@@ -46,6 +46,7 @@ template <class Decoder, int kRows, int kPanels>
 
   F32 sums[kRows][kVectors] = {};
   const auto for_each_sum = [&](const auto& visit) {
+    // NOLINTNEXTLINE(misc-const-correctness): one of the visitors stores.
     float* stored = product.sums + row * sums_stride + panel * kPanelWidth;
     TILEWRIGHT_UNROLL
     for (int r = 0; r < kRows; ++r, stored += sums_stride) {

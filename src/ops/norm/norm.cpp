@@ -13,7 +13,8 @@ void rms_norm(const Tensor& out, const Tensor& x, const RmsNormOptions& options)
   checks.input("x", x).floating().dense();
   const int64_t width = x.size(-1);
   checks.require(width > 0, "x", "have at least one channel", width);
-  checks.output("out", out).like(x).dense();
+  const Argument written = checks.output("out", out).shape_with_width(x, width).dense();
+  x.dtype == DType::kFloat32 ? written.floating() : written.dtype(x.dtype);
   checks.optional_input("weight", options.weight).dtype(x.dtype).shape({width}).dense();
   checks.optional_input("bias", options.bias).dtype(x.dtype).shape({width}).dense();
   checks.optional_input("residual", options.residual).like(x).dense();
@@ -31,6 +32,8 @@ void rms_norm(const Tensor& out, const Tensor& x, const RmsNormOptions& options)
                  options.residual_scale);
   checks.require(options.residual || !options.residual_out, "residual_out",
                  "come with a `residual`", "none");
+  checks.require(out.dtype == x.dtype || options.residual_out || !options.residual, "residual",
+                 "come with a `residual_out` if `out` is narrower than `x`", "none");
   const Device device = checks.finish({{out, x}, {options.residual_out, options.residual}});
   if (x.numel() == 0) return;
   launch(device, RmsNormParams{.out = Rows(out),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/views.h"
+#include "formats/floats.h"
 
 namespace tilewright {
 
@@ -17,6 +18,15 @@ struct RmsNormParams {
   float eps;
   float weight_offset;
   float residual_scale;
+
+  /// Calls `function.template operator()<T, Out>()` with the types of `x` and `out`.
+  template <class Function>
+  void visit_types(const Function& function) const {
+    visit_float(out.dtype(), [&]<class Out>() {
+      if (x.dtype() == out.dtype()) return function.template operator()<Out, Out>();
+      function.template operator()<float, Out>();
+    });
+  }
 };
 
 }  // namespace tilewright

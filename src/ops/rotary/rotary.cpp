@@ -1,6 +1,7 @@
 #include "tilewright/rotary.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/checks.h"
 #include "ops/launch.h"
@@ -30,7 +31,7 @@ RotaryHeads check_heads(const Checks& checks, const char* name, const Tensor& te
 void check_positions(const Checks& checks, const RotaryParams& params) {
   for (int64_t token = 0; token < params.positions.count(); ++token) {
     const std::uint64_t row = params.table_row(token);
-    if (row >= static_cast<std::uint64_t>(params.cos_sin.count())) {
+    if (std::cmp_greater_equal(row, params.cos_sin.count())) {
       checks.fail("positions",
                   text("stay within the ", params.cos_sin.count(), " rows of `cos_sin`"),
                   text(static_cast<int64_t>(row), " for token ", token));

@@ -89,12 +89,11 @@ class _Problem:
         return rotating(lambda caches: attend(self.query, *caches, *rest_and_plan), copies)
 
     def unpaged(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (self.shape.batch, -1)).transpose(1, 2).contiguous()
+        return tensor.view(self.shape.batch, -1, *tensor.shape[1:]).transpose(1, 2).contiguous()
 
     def pytorch_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if (
-            self.shape.queries == 1
-        ):  # A group's heads as queries of one head: PyTorch's fastest way.
+        if self.shape.queries == 1:
+            # A group's heads as queries of one head: PyTorch's fastest way.
             grouped = query.view(len(query), self.shape.kv_heads, -1, self.shape.size)
             return functional.scaled_dot_product_attention(grouped, key, value).view_as(query)
         return functional.scaled_dot_product_attention(

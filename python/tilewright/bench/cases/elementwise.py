@@ -60,7 +60,11 @@ def _norm(setup: Setup, tokens: int, width: int) -> Case:
     args = (out, x, weight, _EPS)
     ours = partial(ops.rms_norm, *args)
     adapter, vllm = _spellings(setup, "rms_norm", *args)
-    ways = {"ops": ours, **adapter, "torch.ops": partial(torch.ops.tilewright.rms_norm, *args)}
+    ways: dict[str, Call] = {
+        "ops": ours,
+        **adapter,
+        "torch.ops": partial(torch.ops.tilewright.rms_norm, *args),
+    }
     peers = vllm | setup.pytorch_peers(functional.rms_norm, x, [width], weight, _EPS)
     return Case(ways, peers, check, copy=partial(out.copy_, x))
 

@@ -40,7 +40,7 @@ class Buffers:
         heads = (shape.heads, shape.kv_heads, shape.kv_heads)
         self.hidden = embedded.new_empty(embedded.shape, dtype=torch.float32).copy_(embedded)
         self.wide = torch.empty_like(self.hidden)
-        self.normed = self.wide.to(embedded.dtype)
+        self.normed = embedded.new_empty(embedded.shape)
         self.qkv = embedded.new_empty((tokens, sum(heads) * shape.head_size))
         self.query, self.key, self.value = self.qkv.unflatten(1, (sum(heads), -1)).split(heads, 1)
         self.attended_heads = embedded.new_empty((tokens, shape.heads, shape.head_size))
@@ -51,10 +51,10 @@ class Buffers:
     def normalize(self, norm: Norm, add_wide: bool = False) -> Tensor:
         """The norm of `hidden` in the model's dtype, after adding `wide` to it if asked."""
         if add_wide:
-            norm(self.wide, self.wide, residual=self.hidden)
+            norm(self.normed, self.wide, residual=self.hidden)
         else:
-            norm(self.wide, self.hidden)
-        return self.normed.copy_(self.wide)
+            norm(self.normed, self.hidden)
+        return self.normed
 
 
 class FusedLayer(InferenceOnly):

@@ -51,6 +51,7 @@ def load(name: str, dtype: str = "auto") -> tuple[Any, Any]:
         ignore_mismatched_sizes=True,  # Otherwise the error points to a report that is hidden.
     )
     _check_weights(name, loaded)
+    _check_stops(name, model.generation_config.eos_token_id)
     convert(model)
     return model, tokenizer
 
@@ -92,6 +93,13 @@ def _check_weights(name: str, loaded: dict[str, Any]) -> None:
             len(unused),
             unused[0],
         )
+
+
+def _check_stops(name: str, stops: object) -> None:
+    """An id in quotes would never match a token, and so never end the text."""
+    ids = stops if isinstance(stops, list) else [stops]
+    if stops is not None and not all(isinstance(each, int) for each in ids):
+        raise ValueError(f"cannot load {name}: eos_token_id must be whole numbers, got {stops!r}")
 
 
 def _from_pretrained(kind: Any, part: str, name: str, **options: Any) -> Any:

@@ -61,7 +61,7 @@ MeasuredRow<T> measure_row(const RmsNormParams& params, int64_t row) {
 }
 
 // `finish(normed, index, lanes)` applies the weight and bias.
-template <class T, class Finish>
+template <class T, class Out, class Finish>
 [[gnu::flatten]] void normalize_rows(const RmsNormParams& params, Range rows, Finish finish) {
   constexpr Order kOrder = kFastOrder<T>;
   const int64_t width = params.width;
@@ -74,7 +74,7 @@ template <class T, class Finish>
       const T* const values = measured[row - first].values;
       const float rstd = measured[row - first].rstd;
       if (params.rstd) *params.rstd.row<float>(row) = rstd;
-      T* const out = params.out.row<T>(row);
+      Out* const out = params.out.row<Out>(row);
       const T* const next = params.x.row<T>(std::min(row + group, rows.end - 1));
       vectorize<kPairLanes>(width, [&](int64_t i, auto lanes) {
         __builtin_prefetch(next + i);
@@ -86,18 +86,18 @@ template <class T, class Finish>
   }
 }
 
-template <class T>
+template <class T, class Out>
 void normalize_rows(const RmsNormParams& params, Range rows) {
   constexpr Order kOrder = kFastOrder<T>;
   const auto* const weight = static_cast<const T*>(params.weight);
   const auto* const bias = static_cast<const T*>(params.bias);
   const float offset = params.weight_offset;
   if (weight != nullptr && bias == nullptr && offset == 0) {
-    return normalize_rows<T>(params, rows, [=](Pair normed, int64_t i, auto lanes) {
+    return normalize_rows<T, Out>(params, rows, [=](Pair normed, int64_t i, auto lanes) {
       return each(std::multiplies{}, normed, load_pair<kOrder>(weight + i, lanes));
     });
   }
-  normalize_rows<T>(params, rows, [=](Pair normed, int64_t i, auto lanes) {
+  normalize_rows<T, Out>(params, rows, [=](Pair normed, int64_t i, auto lanes) {
     const Pair ones = {splat(1.0F), splat(1.0F)};
     return each([&](F32 value, F32 w, F32 b) { return fma(value, w + offset, b); }, normed,
                 weight != nullptr ? load_pair<kOrder>(weight + i, lanes) : ones,
@@ -110,9 +110,9 @@ void normalize_rows(const RmsNormParams& params, Range rows) {
 template <>
 void run(const RmsNormParams& params) {
   const int workers = workers_for(params.x.count() * params.width, kValuesPerWorker);
-  visit_float(params.x.dtype(), [&]<class T>() {
+  params.visit_types([&]<class T, class Out>() {
     parallel_ranges(params.x.count(), workers,
-                    [&](Range rows, int /*worker*/) { normalize_rows<T>(params, rows); });
+                    [&](Range rows, int /*worker*/) { normalize_rows<T, Out>(params, rows); });
   });
 }
 

@@ -64,7 +64,7 @@ class FilteredRow {
       if (may_hold_survivor(block)) {
         for_each_vector(block, [&](int64_t i, auto lanes) {
           const F32 raw = load(logits_ + i, lanes);
-          store(out + i, survives(read(i, lanes), i) & (raw == raw) ? raw : -kInfinity, lanes);
+          store(out + i, (survives(read(i, lanes), i) & (raw == raw)) ? raw : -kInfinity, lanes);
         });
       } else {
         for_each_vector(block,
