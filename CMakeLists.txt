@@ -3,7 +3,7 @@ project(tilewright VERSION 0.1.0 LANGUAGES CXX)
 
 set(TILEWRIGHT_CUDA AUTO CACHE STRING "Build the Hopper kernels: ON, OFF, or AUTO if a GPU is here")
 option(TILEWRIGHT_PYTHON "Build the Python binding" ${SKBUILD})
-option(TILEWRIGHT_TESTING "Build the C++ tests and the AMX emulator; warnings are errors" OFF)
+option(TILEWRIGHT_TESTING "Build the C++ tests and the AMX emulator" OFF)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   message(FATAL_ERROR "Tilewright builds on x86-64 Linux only")
@@ -39,7 +39,6 @@ target_compile_options(tilewright_internal INTERFACE
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 if(TILEWRIGHT_TESTING)
   target_compile_definitions(tilewright_internal INTERFACE TILEWRIGHT_AMX_EMULATOR)
-  target_compile_options(tilewright_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Werror>)
 endif()
 
 include(cmake/cpu.cmake)

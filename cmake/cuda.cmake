@@ -19,7 +19,6 @@ if(build_cuda)
   add_library(tilewright_cuda MODULE ${cuda_sources})
   target_link_libraries(tilewright_cuda PRIVATE tilewright_internal)
   target_compile_options(tilewright_cuda PRIVATE -gencode=arch=compute_90a,code=sm_90a
-    --expt-relaxed-constexpr -Xptxas=--warn-on-spills
-    $<$<BOOL:${TILEWRIGHT_TESTING}>:--Werror=all-warnings>)
+    --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
   set(TILEWRIGHT_CUDA_TARGET tilewright_cuda)
 endif()

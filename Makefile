@@ -1,0 +1,40 @@
+# Every target sets up what it needs in $(VENV).
+
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Why is the sky blue?
+# Further requirements, to test other releases of our dependencies.
+PINS ?=
+
+BIN := $(VENV)/bin
+BUILD := build/$(notdir $(VENV))
+NATIVE := $(shell find include src tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.installed
+	$(BIN)/tilewright generate "$(PROMPT)"
+
+test: $(VENV)/.installed
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	PATH="$(abspath $(BIN)):$$PATH" tools/tidy.sh
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[test,lint]" $(PINS) \
+	    -C build-dir=$(BUILD) -C cmake.define.TILEWRIGHT_TESTING=ON
+	touch $@

@@ -1,0 +1,22 @@
+#!/bin/bash
+# Runs clang-tidy on every C++ source, at each CPU level that builds it, and on every CUDA source.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+cmake -S . -B build/tidy -G Ninja --log-level=ERROR -DTILEWRIGHT_CUDA=OFF -DTILEWRIGHT_PYTHON=ON \
+  -DTILEWRIGHT_TESTING=ON -DPython_EXECUTABLE="$(command -v python)" >/dev/null
+
+tidy() { xargs -P "$(nproc)" -I{} clang-tidy --quiet {} "$@"; }
+
+# omp.h comes from GCC, and uses a form of an attribute that Clang lacks.
+find src tests/cpp -name '*.cpp' | tidy -p build/tidy \
+  --extra-arg=-Wno-unknown-warning-option --extra-arg='-D__malloc__(...)=__malloc__' \
+  --extra-arg="-idirafter$(g++ -print-file-name=include)"
+
+if nvcc=$(command -v nvcc); then
+  toolkit=$(dirname "$(dirname "$(realpath "$nvcc")")")
+  touch build/tidy/texture_fetch_functions.h # Clang includes it, but CUDA 13 has dropped it.
+  find src -name '*.cu' | tidy -- -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a -std=c++20 \
+    --cuda-path="$toolkit" -Wno-unknown-cuda-version -Iinclude -Isrc -Ibuild/tidy \
+    -isystem "$toolkit/include/cccl"
+fi
