@@ -1,6 +1,8 @@
 // Host scratch memory that stops allocating once it has seen a thread's largest call.
 #pragma once
 
+#include <utility>
+
 #include "core/common.h"
 
 namespace tilewright {
@@ -25,32 +27,42 @@ class PerWorker {
 /// changes nothing.
 class Workspace {
  public:
-  Workspace();
-  ~Workspace();
-  Workspace(const Workspace&) = delete;
-  Workspace(Workspace&&) = delete;
-  Workspace& operator=(const Workspace&) = delete;
-  Workspace& operator=(Workspace&&) = delete;
-
   template <class T>
   T* take(int64_t count) {
-    return reinterpret_cast<T*>(take_bytes(count * sizeof(T)));
+    return reinterpret_cast<T*>(shared_.take(1, count * sizeof(T)).first);
   }
 
   template <class T>
   PerWorker<T> take_each(int workers, int64_t count) {
-    const int64_t stride = round_up(count * sizeof(T), kCacheLine);
-    return {take_bytes(stride * workers), stride};
+    const auto [first, stride] = per_worker_.take(workers, count * sizeof(T));
+    return {first, stride};
   }
 
  private:
   struct Arena;
 
-  static Arena& thread_arena();
-  std::byte* take_bytes(int64_t bytes);
+  /// One call's use of an arena, which has a lane of memory for each worker.
+  class Loan {
+   public:
+    explicit Loan(Arena& arena);
+    ~Loan();
+    Loan(const Loan&) = delete;
+    Loan(Loan&&) = delete;
+    Loan& operator=(const Loan&) = delete;
+    Loan& operator=(Loan&&) = delete;
 
-  Arena& arena_;
-  int64_t used_ = 0;
+    /// The first lane's bytes, and the stride to the next lane's.
+    std::pair<std::byte*, int64_t> take(int lanes, int64_t bytes);
+
+   private:
+    Arena& arena_;
+    int64_t used_ = 0;
+  };
+
+  static Arena& thread_arena(bool per_worker);
+
+  Loan shared_{thread_arena(false)};
+  Loan per_worker_{thread_arena(true)};
 };
 
 }  // namespace tilewright

@@ -18,7 +18,10 @@ _SHAPES += [(7, 7392, 2736), (201, 7392, 2736)]  # A tensor-parallel shard
 
 def _vllm_peers(setup: Setup, out: Tensor, x: Tensor, weights: list[Tensor]) -> dict[str, Call]:
     vllm = setup.vllm
-    handles = [torch.tensor(vllm.create_onednn_mm_handler(weight.T, 32)) for weight in weights]
+    try:
+        handles = [torch.tensor(vllm.create_onednn_mm_handler(weight.T, 32)) for weight in weights]
+    except RuntimeError:  # oneDNN lacks some dtypes at some levels. vLLM then uses PyTorch.
+        return {}
     peers = {"vLLM oneDNN": rotating(lambda handle: vllm.onednn_mm(out, x, None, handle), handles)}
     for handle in handles:
         weakref.finalize(handle, vllm.release_dnnl_matmul_handler, int(handle))
