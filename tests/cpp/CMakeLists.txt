@@ -10,5 +10,4 @@ add_executable(tilewright_tests public_api_test.cpp)
 target_compile_options(tilewright_tests PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(tilewright_tests PRIVATE tilewright GTest::gtest_main OpenMP::OpenMP_CXX)
 
-include(GoogleTest)
-gtest_discover_tests(tilewright_tests DISCOVERY_MODE PRE_TEST)
+add_test(NAME public_api COMMAND tilewright_tests)
