@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "tilewright/export.h"
+#include "tilewright/tensor.h"
 
 namespace tilewright {
 
@@ -34,5 +35,10 @@ TILEWRIGHT_API std::string cuda_obstacle();
 
 /// How many threads an op called from this thread may use: OpenMP's setting.
 TILEWRIGHT_API int thread_count();
+
+/// Moves the process's memory to the NUMA `nodes`, and keeps what the calling thread and its OpenMP
+/// team allocate there: bound to one node, or interleaved over several. Returns why the OS refused,
+/// or nothing.
+TILEWRIGHT_API std::string bind_memory(const Tensor& nodes);
 
 }  // namespace tilewright

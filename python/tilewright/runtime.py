@@ -1,5 +1,7 @@
 """Which CPU level, threads and GPU the kernels use."""
 
+from collections.abc import Sequence
+
 import torch
 
 from tilewright import _native
@@ -40,3 +42,14 @@ def thread_count() -> int:
     """How many threads an op may use. `torch.set_num_threads` sets it."""
     torch.get_num_threads()  # On a new thread, this is what passes the setting on to OpenMP.
     return int(_native.function("thread_count")())
+
+
+def bind_memory(nodes: Sequence[int]) -> None:
+    """Move the process's memory to these NUMA nodes, and keep what ops allocate there.
+
+    Memory is bound to one node, or interleaved over several. No nodes is a no-op. Raises `OSError`
+    if the OS refuses.
+    """
+    thread_count()
+    if refusal := _native.function("bind_memory")(torch.tensor(nodes, dtype=torch.int64)):
+        raise OSError(f"cannot bind memory to the NUMA nodes {list(nodes)}: {refusal}")

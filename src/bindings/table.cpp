@@ -80,6 +80,7 @@ TILEWRIGHT_BIND(sample)
 TILEWRIGHT_BIND(write_kv_cache)
 
 TILEWRIGHT_BIND(active_isa)
+TILEWRIGHT_BIND(bind_memory)
 TILEWRIGHT_BIND(cuda_obstacle)
 TILEWRIGHT_BIND(isa_obstacle)
 TILEWRIGHT_BIND(set_isa)

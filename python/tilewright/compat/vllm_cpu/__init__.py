@@ -28,6 +28,7 @@ from tilewright.compat.vllm_cpu._linear import (
     release_dnnl_matmul_handler,
     weight_packed_linear,
 )
+from tilewright.compat.vllm_cpu._memory import init_cpu_memory_env
 
 __all__ = [
     "activation_lut_bf16",
@@ -45,6 +46,7 @@ __all__ = [
     "gelu_tanh",
     "gelu_tanh_and_mul",
     "get_scheduler_metadata",
+    "init_cpu_memory_env",
     "is_onednn_acl_supported",
     "onednn_mm",
     "release_dnnl_matmul_handler",

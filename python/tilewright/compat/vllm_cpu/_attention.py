@@ -8,7 +8,9 @@ from tilewright import ops
 # These pick a kernel upstream. Here one layout serves every CPU, so they are only checked.
 _ISA_HINTS = ("amx", "vec", "vec16", "neon", "vxe", "rvv", "vsx")
 
-_FP8_DTYPES = {
+_CACHE_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
@@ -22,15 +24,15 @@ def _check_isa_hint(op: str, name: str, hint: str) -> None:
 
 def _typed_cache(op: str, cache: Tensor, kv_cache_dtype: str, input_dtype: torch.dtype) -> Tensor:
     """`cache` as what it holds: vLLM allocates an fp8 cache as bytes."""
-    dtype = input_dtype if kv_cache_dtype == "auto" else _FP8_DTYPES.get(kv_cache_dtype)
+    dtype = input_dtype if kv_cache_dtype == "auto" else _CACHE_DTYPES.get(kv_cache_dtype)
     if dtype is None:
         raise ValueError(
-            f"{op}: `kv_cache_dtype` must be one of auto, {', '.join(_FP8_DTYPES)}, "
+            f"{op}: `kv_cache_dtype` must be one of auto, {', '.join(_CACHE_DTYPES)}, "
             f"got {kv_cache_dtype!r}"
         )
     if cache.dtype is dtype:
         return cache
-    stored = dtype if kv_cache_dtype == "auto" else torch.uint8
+    stored = torch.uint8 if dtype.itemsize == 1 else dtype
     if cache.dtype is not stored:
         raise TypeError(
             f"{op}: a cache of kind {kv_cache_dtype} must be {stored}, got {cache.dtype}"
@@ -75,7 +77,7 @@ def cpu_attn_reshape_and_cache(
 ) -> None:
     op = "cpu_attn_reshape_and_cache"
     _check_isa_hint(op, "isa", isa)
-    scaled = kv_cache_dtype != "auto"
+    scaled = kv_cache_dtype.startswith("fp8")
     ops.write_kv_cache(
         _typed_cache(op, key_cache, kv_cache_dtype, key.dtype),
         _typed_cache(op, value_cache, kv_cache_dtype, key.dtype),
@@ -113,7 +115,7 @@ def cpu_attention_with_kv_cache(
         raise ValueError(
             f"{op}: `sliding_window_size` must be positive or -1, got {sliding_window_size}"
         )
-    scaled = kv_cache_dtype != "auto"
+    scaled = kv_cache_dtype.startswith("fp8")
     ops.paged_attention(
         output,
         query,

@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 
 from tilewright import runtime
+from tilewright.integrations.dense_layer import Architecture
 from tilewright.integrations.transformers import _checks, _guards
 from tilewright.integrations.transformers._decoder import DecoderForward
-from tilewright.integrations.transformers._layer import Architecture, FusedLayer
+from tilewright.integrations.transformers._layer import FusedLayer
 from tilewright.integrations.transformers._modules import PackedEmbedding, PackedLinear
 
 _logger = logging.getLogger("tilewright")

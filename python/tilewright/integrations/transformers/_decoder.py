@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from tilewright.integrations.dense_layer import Architecture, Buffers, Norm, rotary_table
 from tilewright.integrations.transformers._batch import Batch
 from tilewright.integrations.transformers._cache import CACHE_ARGUMENT, cached_columns, paged_layers
 from tilewright.integrations.transformers._guards import PADDING_MASK
-from tilewright.integrations.transformers._layer import Architecture, Buffers
 from tilewright.integrations.transformers._modules import refuse_gradients
 
 _UNSUPPORTED_ARGUMENTS = ("cu_seq_lens_q", "seq_idx", "block_sequence_ids")
@@ -78,7 +78,9 @@ class DecoderForward:
             layer(buffers, batch, tables[kind], layer_cache)
             keep_state()
 
-        last = batch.pad(buffers.normalize(self._architecture.norm(self._parts["norm"])))
+        last = batch.pad(
+            buffers.normalize(Norm(self._parts["norm"], self._architecture.norm_offset))
+        )
         if keeps_states and options.get(_TIE, getattr(config, _TIE, None)) is not False:
             states[-1] = last
         output = BaseModelOutputWithPast(last, cache, tuple(states) or None)
@@ -100,11 +102,7 @@ class DecoderForward:
         return embedded.detach()
 
     def _cos_sin(self, kind: str | None, position_ids: Tensor, batch: Batch) -> Tensor:
-        """The model's own module computes the angles, so every kind of rope scaling works."""
-        as_f32 = torch.empty(0, dtype=torch.float32)
-        cos, sin = self._parts["rotary_emb"](as_f32, position_ids, *([kind] if kind else []))
-        half = cos.shape[-1] // 2  # It repeats each angle.
-        table = torch.cat((cos[..., :half], sin[..., :half]), -1)
+        table = rotary_table(self._parts["rotary_emb"], position_ids, *([kind] if kind else []))
         return batch.unpad(table.expand(*batch.shape, -1))
 
 

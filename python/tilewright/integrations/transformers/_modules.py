@@ -76,6 +76,10 @@ class PackedLinear(InferenceOnly):
         if any(linear.bias is not None for linear in linears):
             self.bias = torch.cat([_bias_of(linear) for linear in linears])
 
+    @property
+    def packed_weight(self) -> Tensor:
+        return self.packed.tensor
+
     def forward(self, x: Tensor) -> Tensor:
         refuse_gradients(x)
         out = x.new_empty((*x.shape[:-1], self.out_features))
@@ -111,27 +115,3 @@ class PackedEmbedding(InferenceOnly):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
-
-
-class Norm:
-    """An RMS norm. Not a module: calling one costs more than this op does on one token."""
-
-    __slots__ = ("eps", "offset", "weight")
-
-    def __init__(self, weight: Tensor, eps: float, offset: float) -> None:
-        # A copy, because a view would keep the whole memory-mapped checkpoint alive.
-        self.weight = weight.detach().clone()
-        self.eps = eps
-        self.offset = offset
-
-    def __call__(self, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
-        """With `residual`, adds x to it in place and normalises the sum."""
-        ops.rms_norm(
-            out,
-            x,
-            self.weight,
-            self.eps,
-            weight_offset=self.offset,
-            residual=residual,
-            residual_out=residual,
-        )

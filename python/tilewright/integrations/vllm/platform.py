@@ -1,0 +1,63 @@
+"""vLLM's CPU platform, with our kernels, worker and defaults.
+
+vLLM loads this in the middle of its own imports, so most of ours wait until they are needed.
+"""
+
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+_PACKAGE = "tilewright.integrations.vllm"
+
+
+class _UnnamedArchitecture(CpuPlatform):
+    """What vLLM sets up for x86 in particular needs Triton and its own AMX kernels."""
+
+    @classmethod
+    def get_cpu_architecture(cls) -> Any:
+        return CpuArchEnum.OTHER
+
+
+class TilewrightPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # Inductor needs a C++ compiler at run time.
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        import tilewright.integrations.vllm.ops  # noqa: F401
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode
+        from vllm.config.utils import is_runtime_default
+
+        if is_runtime_default(vllm_config.compilation_config.mode):
+            vllm_config.compilation_config.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{_PACKAGE}.worker.Worker"
+        executor = parallel.distributed_executor_backend
+        _UnnamedArchitecture.check_and_update_config(vllm_config)
+        # vLLM gives even a lone worker a process, only to bind its threads. Ours binds its own,
+        # which saves that process's memory, and two messages a step.
+        if executor == "uni" and parallel.data_parallel_size == 1:
+            parallel.distributed_executor_backend = executor
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        if attn_selector_config.use_mla or attn_selector_config.use_sparse:
+            choose = _UnnamedArchitecture.get_attn_backend_cls
+            return str(choose(selected_backend, attn_selector_config, num_heads))
+        from tilewright.integrations.vllm.attention import Backend
+
+        Backend.check_request(selected_backend, attn_selector_config.kv_cache_dtype)
+        return f"{_PACKAGE}.attention.Backend"
