@@ -5,12 +5,13 @@ VENV ?= .venv
 PROMPT ?= Why is the sky blue?
 # Further requirements, to test other releases of our dependencies.
 PINS ?=
+EXTRAS ?= test,lint
 
 BIN := $(VENV)/bin
 BUILD := build/$(notdir $(VENV))
 NATIVE := $(shell find include src tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test lint format
+.PHONY: demo test test-vllm lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/tilewright generate "$(PROMPT)"
@@ -18,6 +19,11 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest $(ARGS)
+
+# vLLM pins PyTorch and much else, so it gets an environment of its own.
+test-vllm:
+	$(MAKE) .venv-vllm/.installed VENV=.venv-vllm EXTRAS=test,vllm
+	.venv-vllm/bin/pytest tests/serving $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check
@@ -35,6 +41,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[test,lint]" $(PINS) \
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$(EXTRAS)]" $(PINS) \
 	    -C build-dir=$(BUILD) -C cmake.define.TILEWRIGHT_TESTING=ON
 	touch $@

@@ -8,6 +8,7 @@ import torch
 from calls import THREADED_ROWS, example
 from harness import CPU_LEVELS, refused, run_python
 from tilewright import ops, runtime
+from tilewright.compat import vllm_cpu
 
 USABLE = [isa for isa in runtime.ISAS if isa in CPU_LEVELS]
 
@@ -114,3 +115,33 @@ def test_an_op_on_a_new_thread_starts_as_many_threads_as_pytorch_allows(way, cou
     torch.set_num_threads(count)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(started_by_a_call).result() == count - 1
+
+
+@pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="the kernel has no NUMA")
+def test_memory_is_bound_for_threads_that_already_run():
+    source = """
+import pathlib, torch, warnings
+from tilewright import ops
+from tilewright.compat import vllm_cpu
+def policies():
+    tasks = pathlib.Path("/proc/self/task").iterdir()
+    return [(task / "numa_maps").read_text().split()[1] for task in tasks]
+torch.set_num_threads(3)
+ops.rms_norm(*torch.ones(2, 512, 4096))
+vllm_cpu.init_cpu_memory_env([])
+assert set(policies()) == {"default"}
+with warnings.catch_warnings(record=True) as caught:
+    vllm_cpu.init_cpu_memory_env([0])
+print(caught[0].message if caught else policies().count("bind:0"))
+"""
+    outcome = run_python(source)
+    if "not permitted" in outcome:
+        pytest.skip(outcome)
+    assert outcome == "3"
+
+
+def test_nodes_that_do_not_exist_are_named():
+    with pytest.warns(RuntimeWarning, match=r"cannot bind memory to the NUMA nodes \[1000\]: "):
+        vllm_cpu.init_cpu_memory_env([1000])
+    with refused("`nodes` must be 0 to 1023, got -1"):
+        runtime.bind_memory([-1])

@@ -1,7 +1,6 @@
 """A platform plugin that makes vLLM's wheel a CPU server. vLLM finds it by its entry point."""
 
 import os
-from importlib.metadata import version
 
 SUPPORTED_RELEASE = "0.36"
 """Each release changes the ops and the worker that the plugin stands in for."""
@@ -15,12 +14,12 @@ def platform_plugin() -> str | None:
     if switch == "0":
         return None
     from vllm.logger import init_logger
+    from vllm.version import __version__ as installed
 
     from tilewright import runtime
 
     if _has_accelerator():
         return None
-    installed = version("vllm")
     try:
         if switch != "1":
             raise ValueError(f"TILEWRIGHT_VLLM must be 0 or 1, got {switch!r}")

@@ -3,6 +3,7 @@
 vLLM loads this in the middle of its own imports, so most of ours wait until they are needed.
 """
 
+import os
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
@@ -40,6 +41,8 @@ class TilewrightPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        # The other way of reloading weights needs them unpacked.
+        os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{_PACKAGE}.worker.Worker"
