@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(tilewright VERSION 0.1.0 LANGUAGES CXX)
 
 set(TILEWRIGHT_CUDA AUTO CACHE STRING "Build the Hopper kernels: ON, OFF, or AUTO if a GPU is here")
-option(TILEWRIGHT_PYTHON "Build the Python binding" ${SKBUILD})
+option(TILEWRIGHT_PYTHON "Build the Python binding" OFF)
 option(TILEWRIGHT_TESTING "Build the C++ tests and the AMX emulator" OFF)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
