@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -15,6 +16,7 @@ from tilewright.integrations.transformers._modules import refuse_gradients
 
 _UNSUPPORTED_ARGUMENTS = ("cu_seq_lens_q", "seq_idx", "block_sequence_ids")
 _TIE = "tie_last_hidden_states"  # Whether the last hidden state has been through the final norm.
+_CAN_UNTIE = not transformers.__version__.startswith("5.17.")  # That release ignores it.
 
 
 class DecoderForward:
@@ -81,7 +83,8 @@ class DecoderForward:
         last = batch.pad(
             buffers.normalize(Norm(self._parts["norm"], self._architecture.norm_offset))
         )
-        if keeps_states and options.get(_TIE, getattr(config, _TIE, None)) is not False:
+        untied = _CAN_UNTIE and options.get(_TIE, getattr(config, _TIE, None)) is False
+        if keeps_states and not untied:
             states[-1] = last
         output = BaseModelOutputWithPast(last, cache, tuple(states) or None)
         return output.to_tuple() if options.get("return_dict") is False else output

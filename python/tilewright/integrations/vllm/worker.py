@@ -52,7 +52,7 @@ class Runner(StandaloneCPUModelRunner):
         self._fuse()
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        vars(self.model).pop("forward", None)
+        self.model.__dict__.pop("forward", None)
         super().reload_weights(*args, **kwargs)
         self._fuse()
 
@@ -60,7 +60,7 @@ class Runner(StandaloneCPUModelRunner):
         self._fuse()
 
     def _fuse(self) -> None:
-        vars(self.model).pop("forward", None)
+        self.model.__dict__.pop("forward", None)
         if dense.can_fuse(self.model, self.vllm_config):
             self.model.forward = dense.DenseForward(self.model)
 
@@ -113,9 +113,10 @@ class Worker(CPUWorker):
     def _default_cache_bytes(self) -> int:
         """vLLM's default is nearly all of the machine, and fails if anything else is running."""
         available = get_memory_node_info(get_allowed_cpu_list()[0].numa_node).available_memory
-        size = int(available) // (2 * self.parallel_config.local_world_size)
+        size: int = available // (2 * self.parallel_config.local_world_size)
         _logger.info(
-            "The KV cache takes %.1f GiB, half of the free memory. --kv-cache-memory-bytes sets it.",
+            "The KV cache takes %.1f GiB, half of the free memory. "
+            "--kv-cache-memory-bytes sets it.",
             size / 2**30,
         )
         return size

@@ -150,7 +150,7 @@ def combine_sampled_and_draft_tokens_cpu(
     _: int,
     sampled_count: int,
 ) -> Array:
-    """Feeds each decoding request its last token and its drafts. Returns which tokens need logits."""
+    """Feeds decoding requests their last token and drafts. Returns which tokens need logits."""
     count = len(slots)
     wanted = logit_starts[1 : count + 1] - logit_starts[:count]
     firsts = starts[1 : count + 1] - wanted

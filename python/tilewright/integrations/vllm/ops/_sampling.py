@@ -74,7 +74,7 @@ def apply_logit_bias_cpu(
     stops: Array,
     checks_rows: bool,
 ) -> None:
-    """Keeps only allowed tokens, adds biases, and bars stop tokens from requests still too short."""
+    """Keeps only allowed tokens, adds biases, and bars stop tokens from too short requests."""
     rows, ranks = spread(allowed_counts[slots])
     cells = rows, allowed[slots[rows], ranks]
     kept = logits[cells]
