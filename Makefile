@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 BUILD := build/$(notdir $(VENV))
 NATIVE := $(shell find include src tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test test-vllm lint format
+.PHONY: demo test test-gpu test-vllm lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/tilewright generate "$(PROMPT)"
@@ -19,6 +19,12 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest $(ARGS)
+
+# It fails, where `make test` would skip, if the CUDA kernels cannot run.
+test-gpu: $(VENV)/.installed
+	$(BIN)/python -c "from tilewright import runtime; raise SystemExit(runtime.cuda_obstacle())"
+	$(BIN)/pytest -m gpu $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" tools/sanitize.sh
 
 # vLLM pins PyTorch and much else, so it gets an environment of its own.
 test-vllm:

@@ -13,6 +13,8 @@ OPS = [name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))]
 each_op = pytest.mark.parametrize("op", OPS)
 
 THREADED_ROWS = 200  # Enough work for several threads, in every op that has threads.
+# Arguments whose first dimension must be contiguous.
+CONTIGUOUS = {"gather_packed_rows": {"packed"}, "linear": {"bias"}, "rms_norm": {"weight", "bias"}}
 _WIDTH, _HEADS, _HEAD_SIZE, _PAGE_SIZE = 528, 6, 88, 16
 
 
@@ -38,6 +40,22 @@ def _caches(pages):
         "key_scale": 0.5,
         "value_scale": 0.25,
         "layout": "packed",
+    }
+
+
+def _latent_planes(rows):
+    return {
+        "values": _floats(rows, 448).to(torch.float8_e4m3fn),
+        "rope": _floats(rows, 64),
+        "scales": torch.randint(256, (rows, 7), dtype=torch.uint8),
+    }
+
+
+def _latent_cache(rows):
+    return {
+        "cache": torch.randint(256, (max(rows, 1), 1728), dtype=torch.uint8),
+        "slots": torch.arange(rows) * 2 + torch.randint(2, (rows,)),
+        "page_size": 2,
     }
 
 
@@ -102,6 +120,7 @@ _EXAMPLES = {
         "sinks": torch.randn(_HEADS),
         "log_sum_exp": torch.randn(rows, _HEADS),
     },
+    "quantize_latent": lambda rows: {**_latent_planes(rows), "key": _floats(rows, 512)},
     "rms_norm": lambda rows: {
         **{name: _floats(rows, _WIDTH) for name in ("out", "x", "residual", "residual_out")},
         "weight": _floats(_WIDTH),
@@ -128,6 +147,8 @@ _EXAMPLES = {
         "steps": torch.arange(rows),
         **_filters(rows),
     },
+    "store_latent": lambda rows: _latent_cache(rows) | _latent_planes(rows),
+    "write_latent_cache": lambda rows: {**_latent_cache(rows), "key": _floats(rows, 512)},
     "write_kv_cache": lambda rows: {
         **_caches(max(rows, 1)),
         "key": _floats(rows, _HEADS // 2, _HEAD_SIZE),
@@ -147,10 +168,14 @@ def tensors_of(arguments):
     return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
 
 
+def on_gpu(arguments):
+    return arguments | {name: tensor.cuda() for name, tensor in tensors_of(arguments).items()}
+
+
 def written_by(op):
-    """The parameters that PyTorch is told the op writes."""
+    """The example's arguments that PyTorch is told the op writes."""
     schema = getattr(torch.ops.tilewright, op).default._schema
-    return [each.name for each in schema.arguments if each.alias_info is not None]
+    return [each.name for each in schema.arguments if each.alias_info and each.name in example(op)]
 
 
 def called(op, arguments):

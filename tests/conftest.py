@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from harness import CPU_LEVELS, Memory
+from mirror import mirror_ops
 from tilewright import runtime
 
 settings.register_profile(
@@ -50,15 +51,26 @@ def gpu():
     memory = Memory("cuda")
     yield memory
     memory.check_guards()
+    torch.cuda.synchronize()
+    runtime.check_cuda_faults()
 
 
 @pytest.fixture(params=[*CPU_LEVELS, "cuda"])
-def anywhere(request):
-    """Guarded memory at each CPU level and on CUDA, for ops that have both back ends."""
-    if request.param == "cuda":
-        yield request.getfixturevalue("gpu")
-        return
-    runtime.set_isa(request.param)
-    memory = Memory("cpu")
+def anywhere(request, monkeypatch):
+    """Guarded memory on the CPU, with ops that run at each CPU level and then on the GPU."""
+    on_gpu = request.param.startswith("cuda")
+    if on_gpu:
+        request.getfixturevalue("gpu")
+        mirror_ops(monkeypatch)
+    else:
+        runtime.set_isa(request.param)
+    memory = Memory("cpu", request.param)
     yield memory
     memory.check_guards()
+
+
+def pytest_itemcollected(item):
+    """Marks the tests that need a GPU, for `-m gpu`."""
+    back_end = item.callspec.params.get("anywhere", "") if hasattr(item, "callspec") else ""
+    if "gpu" in item.fixturenames or back_end.startswith("cuda"):
+        item.add_marker("gpu")

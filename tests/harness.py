@@ -31,8 +31,10 @@ _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 class Memory:
     """Makes tensors between guard bytes. On the CPU each ends at an unreadable page."""
 
-    def __init__(self, device):
+    def __init__(self, device, back_end=None):
         self.device = device
+        self.back_end = back_end or device
+        self.on_gpu = self.back_end.startswith("cuda")
         self._guards = []
 
     def poisoned(self, shape, dtype):
@@ -88,9 +90,9 @@ def assert_rounded(got, exact, slack=0.0, roundings=1.25):
     """
     assert got.shape == exact.shape
     info = torch.finfo(got.dtype)
-    got, exact = got.cpu().double(), exact.cpu().double()
-    # bf16 instructions flush subnormals; f16 keeps them.
-    floor = info.tiny * info.eps if info.dtype == "float16" else 2 * info.tiny
+    got, exact = got.double(), exact.to(got.device).double()
+    # bf16 instructions flush subnormals; f16 and fp8 keep them.
+    floor = info.tiny * info.eps if info.tiny > 1e-30 else 2 * info.tiny
     allowed = exact.abs() * (roundings * info.eps / 2) + floor + slack
     same = (got == exact) | (got.isnan() & exact.isnan())
     excess = torch.where(same, 0.0, ((got - exact).abs() / allowed).nan_to_num(math.inf))

@@ -1,12 +1,13 @@
 """Each op in plain float64, written from its definition and sharing nothing with the kernels."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
 
 def exact(tensor):
-    return tensor.detach().cpu().double()
+    return tensor.detach().double()
 
 
 def activate(x, activation, gate="none", alpha=1.702, limit=7.0):
@@ -59,44 +60,92 @@ def to_fp8(values, dtype, scale=1.0):
     return (values.float() / scale).clamp(-largest, largest).to(dtype)
 
 
-def attention(
-    query, keys, values, scale, causal=True, window=0, soft_cap=0.0, alibi_slopes=None, sinks=None
-):
-    """One request, from `[tokens, heads, size]` tensors.
+class Attended(NamedTuple):
+    out: torch.Tensor
+    log_sum_exp: torch.Tensor
+    # To bound rounding errors: Σ |weight · value|, √Σ (weight · value)², and the weighted mean size
+    # of the terms that each logit was summed from.
+    magnitude: torch.Tensor
+    spread: torch.Tensor
+    terms: torch.Tensor
 
-    Returns the result and the log-sum-exp. Then, to bound rounding errors: the result for |values|,
-    and the weighted mean size of the terms that each logit was summed from.
-    """
+
+def attention(
+    query,
+    keys,
+    values,
+    scale,
+    causal=True,
+    window=0,
+    window_behind_only=False,
+    soft_cap=0.0,
+    alibi_slopes=None,
+    sinks=None,
+):
+    """One request, from `[tokens, heads, size]` tensors."""
     group = query.shape[1] // keys.shape[1]
     keys, values = (exact(each).repeat_interleave(group, 1) for each in (keys, values))
     logits = scale * torch.einsum("qhd,khd->hqk", exact(query), keys)
     terms = abs(scale) * torch.einsum("qhd,khd->hqk", exact(query).abs(), keys.abs())
     if soft_cap:
         logits = soft_cap * torch.tanh(logits / soft_cap)
-    distance = torch.arange(len(keys)) - torch.arange(len(keys) - len(query), len(keys))[:, None]
+    positions = torch.arange(len(keys) - len(query), len(keys), device=keys.device)
+    distance = torch.arange(len(keys), device=keys.device) - positions[:, None]
     if alibi_slopes is not None:
         logits = logits + exact(alibi_slopes)[:, None, None] * distance
-    hidden = (distance > 0) & causal | (distance.abs() >= window) & (window > 0)
+    reach = -distance if window_behind_only else distance.abs()
+    hidden = (distance > 0) & causal | (reach >= window) & (window > 0)
     logits = logits.masked_fill(hidden, -math.inf)
     total = logits.logsumexp(-1, keepdim=True)
     if sinks is not None:
         total = total.logaddexp(exact(sinks)[:, None, None])
     weights = (logits - total).exp().masked_fill(hidden, 0.0)
     out, magnitude = (torch.einsum("hqk,khd->qhd", weights, v) for v in (values, values.abs()))
+    spread = torch.einsum("hqk,khd->qhd", weights.square(), values.square()).sqrt()
     terms = (weights * (terms + logits.abs().nan_to_num(posinf=0))).sum(-1)
-    return out, total.squeeze(-1).T, magnitude, terms.T
+    return Attended(out, total.squeeze(-1).T, magnitude, spread, terms.T)
 
 
-def survivors(logits, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0):
+E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+
+
+def nvfp4_scale_offsets(rows, blocks, device="cpu"):
+    """Where in the flat scales each of `rows`, a range, has each of its `blocks`."""
+    row = torch.arange(rows.start, rows.stop, device=device)[:, None]
+    block, tiles_across = torch.arange(blocks, device=device), math.ceil(blocks / 4)
+    tile = row // 128 * tiles_across + block // 4
+    return 512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + block % 4
+
+
+def nvfp4_codes(data):
+    """The values of the codes, before any scale."""
+    codes = torch.stack((data & 15, data >> 4), -1).flatten(-2).long()
+    return torch.tensor(E2M1 + [-each for each in E2M1], device=data.device).double()[codes]
+
+
+def quantize_latent(key):
+    """Returns the values, the rope and the scale bytes. It searches for each exponent."""
+    tiles = exact(key[:, :448]).unflatten(1, (7, 64))
+    floor = float(torch.tensor(1e-8, dtype=torch.float32))
+    limits = torch.tensor([448 * 2.0**e for e in range(-127, 128)], dtype=torch.float64)
+    scales = torch.searchsorted(limits, tiles.abs().amax(2).clamp(min=floor))
+    values = (tiles * 448 / limits[scales].unsqueeze(2)).float().to(torch.float8_e4m3fn)
+    return values.flatten(1), key[:, 448:], scales.to(torch.uint8)
+
+
+def survivors(logits, temperature=1.0, min_p=0.0, top_k=0, top_p=1.0, rank_ties=False):
     """Which tokens of one row a filter keeps, by sorting."""
     logits = exact(logits).nan_to_num(nan=-math.inf, neginf=-math.inf, posinf=3.4e38)
     if temperature == 0 or logits.max() == -math.inf:
         return torch.arange(len(logits)) == logits.argmax()
-    ordered, order = logits.sort(stable=True)
+    ordered, order = logits.sort(stable=True, descending=rank_ties)
+    if rank_ties:
+        ordered, order = ordered.flip(0), order.flip(0)
     weights = ((ordered - ordered[-1]) / temperature).exp()
     kept = (ordered > -math.inf) & (weights >= min_p)
     if 0 < top_k < len(logits):
         kept &= ordered >= ordered[-top_k]
+        kept[:-top_k] &= not rank_ties
     if top_p < 1:
         mass = (weights * kept).cumsum(0)
         kept &= mass > (1 - top_p) * mass[-1]

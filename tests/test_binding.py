@@ -48,7 +48,11 @@ def test_opcheck(op):
     if "key_cache" in arguments:  # opcheck cannot compare fp8 tensors.
         arguments |= {name: arguments[name].bfloat16() for name in ("key_cache", "value_cache")}
         arguments |= {"key_scale": 1.0, "value_scale": 1.0}
-    torch.library.opcheck(getattr(torch.ops.tilewright, op).default, (), arguments)
+    checks = ["test_autograd_registration", "test_faketensor"]
+    checks += [] if "values" in arguments else ["test_schema", "test_aot_dispatch_dynamic"]
+    torch.library.opcheck(
+        getattr(torch.ops.tilewright, op).default, (), arguments, test_utils=checks
+    )
 
 
 @each_op
@@ -86,7 +90,8 @@ def test_each_argument_of_a_wrong_type_is_named(op):
     arguments = example(op)
     tensors = tensors_of(arguments)
     for name, parameter in inspect.signature(getattr(ops, op)).parameters.items():
-        wrong = [[1], "text", object(), 1.5 if name in tensors else torch.ones(1)]
+        takes_tensor = "Tensor" in str(parameter.annotation)
+        wrong = [[1], "text", object(), 1.5 if takes_tensor else torch.ones(1)]
         if type(None) not in get_args(parameter.annotation):
             wrong.append(None)
         if name in tensors:

@@ -8,6 +8,7 @@ import torch
 
 import references
 from calls import (
+    CONTIGUOUS,
     THREADED_ROWS,
     assert_same_tensors,
     called,
@@ -18,13 +19,6 @@ from calls import (
 )
 from harness import assert_rounded, assert_same_bits, run_python, untouched_memory
 from tilewright import ops
-
-# Their first dimension must be contiguous. The large ones have a test of their own below.
-CONTIGUOUS = {
-    "gather_packed_rows": {"packed"},
-    "linear": {"bias"},
-    "rms_norm": {"weight", "bias"},
-}
 
 
 def spread(tensor):
@@ -79,7 +73,7 @@ def test_slots_past_2_to_the_31(cpu, layout):
 
 
 @each_op
-def test_zero_rows_change_nothing(cpu, op):
+def test_zero_rows_change_nothing(anywhere, op):
     assert_same_tensors(called(op, example(op, 0)), example(op, 0))
 
 

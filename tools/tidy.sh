@@ -16,7 +16,12 @@ find src tests/cpp -name '*.cpp' | tidy -p build/tidy \
 if nvcc=$(command -v nvcc); then
   toolkit=$(dirname "$(dirname "$(realpath "$nvcc")")")
   touch build/tidy/texture_fetch_functions.h # Clang includes it, but CUDA 13 has dropped it.
-  find src -name '*.cu' | tidy -- -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a -std=c++20 \
+  # Clang drops device assembly here, so the first four would miss what it writes. CUDA's indices
+  # are unsigned, and the comparisons that the last one asks for are host functions.
+  off=-bugprone-branch-clone,-misc-const-correctness,-readability-make-member-function-const
+  off+=,-readability-non-const-parameter,-modernize-use-integer-sign-comparison
+  find src -name '*.cu' | tidy --checks="$off" \
+    -- -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a -std=c++20 \
     --cuda-path="$toolkit" -Wno-unknown-cuda-version -Iinclude -Isrc -Ibuild/tidy \
     -isystem "$toolkit/include/cccl"
 fi

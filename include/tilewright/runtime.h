@@ -33,6 +33,10 @@ TILEWRIGHT_API std::string isa_obstacle(Isa isa);
 /// Why ops on CUDA tensors cannot run here; empty if they can.
 TILEWRIGHT_API std::string cuda_obstacle();
 
+/// Throws if a CUDA kernel that has finished met a bad index or value. Every op on CUDA tensors
+/// starts with this. It does not wait for the GPU.
+TILEWRIGHT_API void check_cuda_faults();
+
 /// How many threads an op called from this thread may use: OpenMP's setting.
 TILEWRIGHT_API int thread_count();
 

@@ -13,6 +13,8 @@ struct FilterOptions {
   Tensor top_k;        ///< Drops tokens below the k-th best, so ties stay; k ≤ 0 is off.
   /// Drops the least probable tokens, lowest index first, while their mass is at most 1 - p.
   Tensor top_p;
+  /// Ranks equal logits by index, lowest best, for both cuts. `top_k` then keeps exactly k.
+  bool rank_ties = false;
 };
 
 /// Copies `logits` `[requests, vocabulary]` to `out`, with -inf for each token that is dropped.

@@ -3,6 +3,7 @@
 #include "tilewright/activation.h"
 #include "tilewright/attention.h"
 #include "tilewright/kv_cache.h"
+#include "tilewright/latent_cache.h"
 #include "tilewright/linear.h"
 #include "tilewright/norm.h"
 #include "tilewright/rotary.h"

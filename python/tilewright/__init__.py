@@ -21,7 +21,7 @@ _Model = TypeVar("_Model", bound="nn.Module")
 def accelerate(model: _Model) -> _Model:
     """Move a transformers model onto Tilewright's kernels, in place, and return it.
 
-    The model can then only run inference, on the CPU, in the dtype that it has now.
+    The model can then only run inference, on the device and in the dtype that it has now.
     `model.tilewright.left_alone` names the parts that still run in PyTorch. If the model is not
     supported, this raises `ValueError` and changes nothing.
     """

@@ -38,6 +38,14 @@ def cuda_obstacle() -> str | None:
     return str(_native.function("cuda_obstacle")()) or None
 
 
+def check_cuda_faults() -> None:
+    """Raise `ValueError` if a CUDA kernel that has finished met a bad index or value.
+
+    Every op on CUDA tensors starts with this. It does not wait for the GPU.
+    """
+    _native.function("check_cuda_faults")()
+
+
 def thread_count() -> int:
     """How many threads an op may use. `torch.set_num_threads` sets it."""
     torch.get_num_threads()  # On a new thread, this is what passes the setting on to OpenMP.

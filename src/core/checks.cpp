@@ -97,7 +97,8 @@ void Checks::fail(const std::string& name, const std::string& expected,
   throw ValueError(message(op_, name, expected, got));
 }
 
-void Checks::below(const char* name, const Integers& values, int64_t limit) const {
+void Checks::below(const char* name, const Tensor& tensor, int64_t limit) const {
+  const IntegerGrid values(tensor);
   for (int64_t i = 0; i < values.count(); ++i) {
     if (values[i] >= limit) fail(name, text("be below ", limit), text(values[i], " at index ", i));
   }

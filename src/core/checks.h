@@ -37,6 +37,10 @@ class Argument {
   const Argument& floating() const {
     return dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
   }
+  const Argument& floating_or_float8() const {
+    return dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3,
+                  DType::kFloat8E5M2});
+  }
   const Argument& integer() const { return dtype({DType::kInt64, DType::kInt32}); }
 
   const Argument& shape(std::span<const int64_t> sizes) const;
@@ -84,7 +88,7 @@ class Checks {
   }
 
   /// Requires every value to be less than `limit`. For host memory only.
-  void below(const char* name, const Integers& values, int64_t limit) const;
+  void below(const char* name, const Tensor& tensor, int64_t limit) const;
 
   /// Requires `starts` to cut `count` items into consecutive ranges. For host memory only.
   void ascending(const char* name, const Integers& starts, int64_t count) const;

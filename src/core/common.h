@@ -6,8 +6,17 @@
 
 #ifdef __CUDACC__
 #define TILEWRIGHT_INLINE __host__ __device__ __forceinline__
+#define TILEWRIGHT_HOST_DEVICE TILEWRIGHT_INLINE
 #else
+#define TILEWRIGHT_HOST_DEVICE inline
 #define TILEWRIGHT_INLINE inline __attribute__((always_inline))
+#endif
+
+// For a host and device template whose callback may be for just one of them.
+#ifdef __NVCC__
+#define TILEWRIGHT_ANY_CALLEE _Pragma("nv_exec_check_disable")
+#else
+#define TILEWRIGHT_ANY_CALLEE
 #endif
 
 // For loops over register arrays, which stay in registers only if every index is a constant.
@@ -31,19 +40,25 @@ TILEWRIGHT_INLINE constexpr int64_t round_down(int64_t value, int64_t step) {
 }
 
 /// The integers from `begin` up to, but not including, `end`.
-struct Range {
-  int64_t begin = 0;
-  int64_t end = 0;
+template <class Index>
+struct RangeOf {
+  Index begin = 0;
+  Index end = 0;
 
-  [[nodiscard]] TILEWRIGHT_INLINE int64_t size() const { return end - begin; }
+  [[nodiscard]] TILEWRIGHT_INLINE Index size() const { return end - begin; }
   [[nodiscard]] TILEWRIGHT_INLINE bool empty() const { return end <= begin; }
-  [[nodiscard]] TILEWRIGHT_INLINE Range within(Range other) const {
+  [[nodiscard]] TILEWRIGHT_INLINE bool contains(Index value) const {
+    return begin <= value && value < end;
+  }
+  [[nodiscard]] TILEWRIGHT_INLINE RangeOf within(RangeOf other) const {
     return {begin > other.begin ? begin : other.begin, end < other.end ? end : other.end};
   }
-  [[nodiscard]] TILEWRIGHT_INLINE Range rounded_out(int64_t step) const {
-    return {round_down(begin, step), round_up(end, step)};
+  [[nodiscard]] TILEWRIGHT_INLINE RangeOf rounded_out(Index step) const {
+    return {begin / step * step, (end + step - 1) / step * step};
   }
 };
+
+using Range = RangeOf<int64_t>;
 
 /// Piece `index` when `count` items are cut into `pieces` nearly equal pieces.
 TILEWRIGHT_INLINE Range share_of(int64_t count, int64_t pieces, int64_t index) {

@@ -1,6 +1,9 @@
 // What kernels see of a checked tensor: plain structs that also pass by value to a GPU.
 #pragma once
 
+#include <limits>
+#include <optional>
+
 #include "core/common.h"
 #include "tilewright/tensor.h"
 
@@ -31,7 +34,10 @@ class Rows {
       }
       sizes_[last_] *= size;
     }
+    stride_ = strides_[last_];
   }
+
+  static Rows elements_of(const Tensor& tensor) { return {tensor, tensor.rank}; }
 
   TILEWRIGHT_INLINE explicit operator bool() const { return count_ > 0; }
   [[nodiscard]] TILEWRIGHT_INLINE int64_t count() const { return count_; }
@@ -47,12 +53,17 @@ class Rows {
       address += index % sizes_[dim] * strides_[dim];
       index /= sizes_[dim];
     }
-    return reinterpret_cast<T*>(address + index * strides_[last_]);
+    return reinterpret_cast<T*>(address + index * stride_);
   }
 
   /// The address of one element of a row.
-  [[nodiscard]] std::byte* at(int64_t index, int64_t column) const {
+  [[nodiscard]] TILEWRIGHT_INLINE std::byte* at(int64_t index, int64_t column) const {
     return row(index) + column * size_of(dtype_);
+  }
+
+  /// The bytes from each row to the next, if that is one number.
+  [[nodiscard]] std::optional<int64_t> even_stride() const {
+    return last_ == 0 ? std::optional(stride_) : std::nullopt;
   }
 
   /// Whether every row starts at a multiple of `bytes`.
@@ -67,62 +78,115 @@ class Rows {
   DType dtype_ = DType::kOther;
   int last_ = 0;
   int64_t count_ = 0;
+  int64_t stride_ = 0;  // The outermost, here so that a GPU finds it in the same cache line.
   int64_t sizes_[Tensor::kMaxRank] = {1};   // Innermost first.
   int64_t strides_[Tensor::kMaxRank] = {};  // In bytes.
 };
 
-/// Every element of an int64, int32 or bool tensor, in row-major order.
-class Integers {
+/// The elements of a vector: `Rows` for the common case, in a quarter of the bytes.
+class List {
  public:
-  Integers() = default;
-  explicit Integers(const Tensor& tensor) : elements_(tensor, tensor.rank) {}
+  List() = default;
+  TILEWRIGHT_INLINE List(std::byte* data, DType dtype, int64_t count, int64_t stride)
+      : data_(data), stride_(stride), count_(count), dtype_(dtype) {}
+
+  /// `tensor` is absent, has one dimension, or has one element.
+  static List elements_of(const Tensor& tensor) {
+    return {static_cast<std::byte*>(tensor.data), tensor.dtype, tensor.numel(),
+            tensor.strides[0] * size_of(tensor.dtype)};
+  }
+
+  [[nodiscard]] TILEWRIGHT_INLINE int64_t count() const { return count_; }
+  [[nodiscard]] TILEWRIGHT_INLINE DType dtype() const { return dtype_; }
+
+  template <class T = std::byte>
+  [[nodiscard]] TILEWRIGHT_INLINE T* row(int64_t index) const {
+    return reinterpret_cast<T*>(data_ + index * stride_);
+  }
+
+  /// The elements of `range`, `offset` bytes further on.
+  [[nodiscard]] TILEWRIGHT_INLINE List part(Range range, int64_t offset) const {
+    return {row(range.begin) + offset, dtype_, range.size(), stride_};
+  }
+
+ private:
+  std::byte* data_ = nullptr;
+  int64_t stride_ = 0;  // In bytes.
+  int64_t count_ = 0;
+  DType dtype_ = DType::kOther;
+};
+
+/// Every element of an int64, int32 or bool tensor, in row-major order.
+template <class Elements>
+class IntegerView {
+ public:
+  IntegerView() = default;
+  TILEWRIGHT_INLINE explicit IntegerView(const Elements& elements) : elements_(elements) {}
+  explicit IntegerView(const Tensor& tensor) : elements_(Elements::elements_of(tensor)) {}
 
   TILEWRIGHT_INLINE explicit operator bool() const { return count() > 0; }
   [[nodiscard]] TILEWRIGHT_INLINE int64_t count() const { return elements_.count(); }
 
   TILEWRIGHT_INLINE int64_t operator[](int64_t index) const {
-    if (elements_.dtype() == DType::kInt64) return *elements_.row<int64_t>(index);
-    if (elements_.dtype() == DType::kInt32) return *elements_.row<std::int32_t>(index);
-    return *elements_.row<std::uint8_t>(index);
+    const std::byte* element = elements_.row(index);
+    if (elements_.dtype() == DType::kInt64) return *reinterpret_cast<const int64_t*>(element);
+    if (elements_.dtype() == DType::kInt32) return *reinterpret_cast<const std::int32_t*>(element);
+    return static_cast<int64_t>(*element);
+  }
+
+  /// An int64 or int32 element, or the largest int if it does not fit in one. It has no branch, so
+  /// a GPU can have several in flight.
+  [[nodiscard]] TILEWRIGHT_INLINE int narrowed(unsigned index) const {
+    const auto* words = reinterpret_cast<const std::int32_t*>(elements_.row(index));
+    const bool wide = elements_.dtype() == DType::kInt64;
+    const int low = words[0];
+    const int high = words[wide ? 1 : 0];
+    return wide && high != low >> 31 ? std::numeric_limits<int>::max() : low;
   }
 
   TILEWRIGHT_INLINE void set(int64_t index, int64_t value) const {
+    std::byte* element = elements_.row(index);
     if (elements_.dtype() == DType::kInt64) {
-      *elements_.row<int64_t>(index) = value;
+      *reinterpret_cast<int64_t*>(element) = value;
     } else {
-      *elements_.row<std::int32_t>(index) = static_cast<std::int32_t>(value);
+      *reinterpret_cast<std::int32_t*>(element) = static_cast<std::int32_t>(value);
     }
   }
 
  private:
-  Rows elements_;
+  Elements elements_;
 };
 
-/// An int64 or int32 matrix.
+using Integers = IntegerView<List>;
+using IntegerGrid = IntegerView<Rows>;  ///< Of any rank.
+
+/// An int64 or int32 matrix. A vector is its only row.
 class IntegerTable {
  public:
   IntegerTable() = default;
-  explicit IntegerTable(const Tensor& tensor)
-      : data_(tensor.data),
-        wide_(tensor.dtype == DType::kInt64),
-        columns_(tensor.shape[1]),
-        row_stride_(tensor.strides[0]),
-        column_stride_(tensor.strides[1]) {}
+  explicit IntegerTable(const Tensor& tensor) {
+    if (!tensor) return;
+    const int64_t size = size_of(tensor.dtype);
+    first_row_ = {static_cast<std::byte*>(tensor.data), tensor.dtype, tensor.size(-1),
+                  tensor.stride(-1) * size};
+    row_stride_ = tensor.strides[0] * size;
+  }
 
-  [[nodiscard]] TILEWRIGHT_INLINE int64_t columns() const { return columns_; }
+  [[nodiscard]] TILEWRIGHT_INLINE int64_t columns() const { return first_row_.count(); }
 
-  TILEWRIGHT_INLINE int64_t operator()(int64_t row, int64_t column) const {
-    const int64_t offset = row * row_stride_ + column * column_stride_;
-    return wide_ ? static_cast<const int64_t*>(data_)[offset]
-                 : static_cast<const std::int32_t*>(data_)[offset];
+  [[nodiscard]] TILEWRIGHT_INLINE Integers row(int64_t index, Range columns) const {
+    return Integers(first_row_.part(columns, index * row_stride_));
+  }
+  [[nodiscard]] TILEWRIGHT_INLINE Integers row(int64_t index) const {
+    return row(index, {0, columns()});
+  }
+  TILEWRIGHT_INLINE int64_t operator()(int64_t index, int64_t column) const {
+    return row(index)[column];
   }
 
  private:
-  const void* data_ = nullptr;
-  bool wide_ = false;
-  int64_t columns_ = 0;
-  int64_t row_stride_ = 0;
-  int64_t column_stride_ = 0;
+  List first_row_;
+  int64_t row_stride_ = 0;  // In bytes.
 };
 
 }  // namespace tilewright

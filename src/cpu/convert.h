@@ -8,9 +8,10 @@
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
-/// target = source, for a bf16, f16 or f32 source.
-inline void widen(float* target, const void* source, DType dtype, int64_t count) {
-  visit_float(dtype, [&]<class T>() {
+/// target = source, for a float or fp8 source whose values `Target` holds.
+template <class Target>
+void widen(Target* target, const void* source, DType dtype, int64_t count) {
+  visit_float_or_float8(dtype, [&]<class T>() {
     vectorize<kLanes>(count, [&](int64_t i, auto lanes) {
       store(target + i, load(static_cast<const T*>(source) + i, lanes), lanes);
     });
@@ -27,22 +28,24 @@ inline void add_widened(float* target, const void* source, DType dtype, int64_t 
   });
 }
 
-/// target = source · factor, for a bf16, f16 or f32 target.
+/// target = source · factor, for a float or fp8 target.
 inline void narrow(void* target, DType dtype, const float* source, int64_t count,
                    float factor = 1.0F) {
-  visit_float(dtype, [&]<class T>() {
+  visit_float_or_float8(dtype, [&]<class T>() {
     vectorize<kLanes>(count, [&](int64_t i, auto lanes) {
       store(static_cast<T*>(target) + i, load(source + i, lanes) * factor, lanes);
     });
   });
 }
 
-/// Makes a multiplier's left row: `source` as `operand`, which is its own dtype or f32, and then
-/// zeros up to `padded_count`.
+/// Makes a multiplier's left row: `source` as `operand`, which is its own dtype or a wider one,
+/// and then zeros up to `padded_count`.
 inline void copy_operand(std::byte* target, DType operand, const std::byte* source, DType dtype,
                          int64_t count, int64_t padded_count) {
   if (operand == dtype) {
     std::copy_n(source, count * size_of(dtype), target);
+  } else if (operand == DType::kBFloat16) {
+    widen(reinterpret_cast<BFloat16*>(target), source, dtype, count);
   } else {
     widen(reinterpret_cast<float*>(target), source, dtype, count);
   }

@@ -25,7 +25,7 @@ std::string bind_memory(const Tensor& nodes) {
   const Checks checks("bind_memory");
   Argument("bind_memory", "nodes", nodes).integer();
   checks.require(nodes.device.kind == DeviceKind::kCpu, "nodes", "be on the CPU", "a GPU");
-  const Integers numbers(nodes);
+  const IntegerGrid numbers(nodes);
   if (!numbers) return "";
   NodeMask chosen{};
   for (int64_t i = 0; i < numbers.count(); ++i) {

@@ -1,41 +1,65 @@
-// What every CUDA entry does around its launch: picks the device and reports failures.
+// Launches kernels so that each starts up while the one before it finishes.
 #pragma once
 
-#include <cuda_runtime.h>
+#include <limits>
 
-#include "tilewright/export.h"
-#include "tilewright/tensor.h"
+#include "core/common.h"
+#include "cuda/device.cuh"
+
+#define TILEWRIGHT_DEVICE __device__ __forceinline__
 
 namespace tilewright::cuda {
 
-inline const char* describe(cudaError_t status) {
-  if (status == cudaErrorNoKernelImageForDevice) {
-    return "the CUDA kernels need a Hopper GPU (compute capability 9.0)";
-  }
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+struct Grid {
+  int64_t blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+  unsigned cluster_size = 0;  ///< For kernels that use clusters.
+};
+
+/// Waits for the stream's earlier work. Every kernel calls it before it touches global memory.
+TILEWRIGHT_DEVICE void await_inputs() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 }
 
-/// Runs `launch(stream)` with `device` current, then restores the caller's device.
-template <class Launch>
-const char* launch_on(const Device& device, const Launch& launch) {
-  int previous = 0;
-  cudaError_t status = cudaGetDevice(&previous);
-  const bool switches = status == cudaSuccess && previous != device.index;
-  if (switches) status = cudaSetDevice(device.index);
-  if (status != cudaSuccess) return describe(status);
-  launch(static_cast<cudaStream_t>(device.stream));
-  status = cudaGetLastError();
-  if (switches) cudaSetDevice(previous);
-  return describe(status);
+/// Brings a kernel's parameters to the constant cache, for while it waits. Store the result.
+template <class Arguments>
+TILEWRIGHT_DEVICE unsigned touch_parameters(const Arguments& arguments) {
+  unsigned sum = 0;
+#pragma unroll
+  for (std::size_t byte = 0; byte < sizeof(Arguments); byte += kCacheLine) {
+    sum += reinterpret_cast<const unsigned*>(&arguments)[byte / sizeof(unsigned)];
+  }
+  return sum;
+}
+
+template <class Arguments>
+void launch_kernel(void (*kernel)(Arguments), const Grid& grid, cudaStream_t stream,
+                   const Arguments& arguments) {
+  if (grid.blocks > std::numeric_limits<int>::max()) throw ValueError("too many rows for a GPU");
+  if (grid.shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_bytes));
+  }
+  cudaLaunchAttribute attributes[2] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {grid.cluster_size, 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
+                                  .blockDim = grid.threads,
+                                  .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+                                  .stream = stream,
+                                  .attrs = attributes,
+                                  .numAttrs = grid.cluster_size > 0 ? 2U : 1U};
+  check(cudaLaunchKernelEx(&config, kernel, arguments));
+}
+
+/// The block's `Grid::shared_bytes`, as a `T`.
+template <class T>
+TILEWRIGHT_DEVICE T& dynamic_shared() {
+  extern __shared__ __align__(1024) std::byte shared_bytes[];
+  return *reinterpret_cast<T*>(shared_bytes);
 }
 
 }  // namespace tilewright::cuda
-
-/// Exports `launch(params, stream)` as the CUDA kernel of the op `name`.
-#define TILEWRIGHT_CUDA_ENTRY(name, Params, launch)                                                \
-  extern "C" TILEWRIGHT_API const char* tilewright_cuda_##name(const void* params,                 \
-                                                               const tilewright::Device& device) { \
-    return tilewright::cuda::launch_on(device, [&](cudaStream_t stream) {                          \
-      launch(*static_cast<const Params*>(params), stream);                                         \
-    });                                                                                            \
-  }

@@ -36,8 +36,16 @@ const Library& library() {
 
 std::string cuda_obstacle() {
   if (library().handle == nullptr) return library().failure;
-  const char* failure = cuda::find_entry("probe")(nullptr, {.kind = DeviceKind::kCuda});
-  return failure == nullptr ? "" : failure;
+  try {
+    cuda::find_entry("check_device")(nullptr, {.kind = DeviceKind::kCuda});
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+void check_cuda_faults() {
+  if (library().handle != nullptr) cuda::find_entry("check_faults")(nullptr, {});
 }
 
 cuda::Entry cuda::find_entry(const char* name) {

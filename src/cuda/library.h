@@ -6,8 +6,8 @@
 
 namespace tilewright::cuda {
 
-/// Launches a kernel on `device`'s stream. Returns null, or the text of what went wrong.
-using Entry = const char* (*)(const void* params, const Device& device);
+/// Launches an op's kernels on `device`'s stream, or throws.
+using Entry = void (*)(const void* params, const Device& device);
 
 /// The entry of the op called `name`. Throws if there is none.
 Entry find_entry(const char* name);
@@ -15,9 +15,7 @@ Entry find_entry(const char* name);
 template <class Params>
 void dispatch(const Params& params, const Device& device) {
   static const Entry entry = find_entry(Params::kName);
-  if (const char* failure = entry(&params, device)) {
-    throw Error(std::string(Params::kName) + ": " + failure);
-  }
+  entry(&params, device);
 }
 
 }  // namespace tilewright::cuda

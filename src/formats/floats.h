@@ -2,6 +2,8 @@
 #pragma once
 
 #include <bit>
+#include <limits>
+#include <numbers>
 #include <type_traits>
 
 #include "core/common.h"
@@ -13,6 +15,9 @@
 #endif
 
 namespace tilewright {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 #ifdef __CUDACC__
 
@@ -46,18 +51,19 @@ using Float16 = _Float16;
 #endif
 
 /// Calls `function.template operator()<T>()` with the type of a bf16, f16 or f32 `dtype`.
+TILEWRIGHT_ANY_CALLEE
 template <class Function>
-inline auto visit_float(DType dtype, const Function& function) {
+TILEWRIGHT_HOST_DEVICE auto visit_float(DType dtype, const Function& function) {
   if (dtype == DType::kBFloat16) return function.template operator()<BFloat16>();
   if (dtype == DType::kFloat16) return function.template operator()<Float16>();
   return function.template operator()<float>();
 }
 
-/// Every element of a bf16, f16 or f32 tensor, in row-major order.
+/// A bf16, f16 or f32 vector.
 class Floats {
  public:
   Floats() = default;
-  explicit Floats(const Tensor& tensor) : elements_(tensor, tensor.rank) {}
+  explicit Floats(const Tensor& tensor) : elements_(List::elements_of(tensor)) {}
 
   TILEWRIGHT_INLINE explicit operator bool() const { return count() > 0; }
   [[nodiscard]] TILEWRIGHT_INLINE int64_t count() const { return elements_.count(); }
@@ -75,7 +81,7 @@ class Floats {
   }
 
  private:
-  Rows elements_;
+  List elements_;
 };
 
 }  // namespace tilewright

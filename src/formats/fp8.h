@@ -4,8 +4,7 @@
 #include <bit>
 #include <limits>
 
-#include "core/common.h"
-#include "tilewright/tensor.h"
+#include "formats/floats.h"
 
 namespace tilewright {
 
@@ -51,10 +50,10 @@ constexpr float decode_float8(int code) {
   return code == magnitude ? value : -value;
 }
 
-/// The nearest code, ties to even, saturating; NaN stays NaN. `Float` and `Int` are float and
-/// int32_t, or vectors of them.
-template <Float8 Format, class Int, class Float>
-TILEWRIGHT_INLINE Int encode_float8(Float value) {
+/// The code nearest to |value|, ties to even, saturating, in any small float format. `Float` and
+/// `Int` are float and int32_t, or vectors of them.
+template <class Format, class Int, class Float>
+TILEWRIGHT_INLINE Int encode_magnitude(Float value) {
   constexpr int kDropped = 23 - Format::kMantissaBits;
   constexpr int kRebias = (127 - Format::kBias) << 23;
   constexpr int kLargest = kRebias + (Format::kMaxCode << kDropped);
@@ -62,15 +61,30 @@ TILEWRIGHT_INLINE Int encode_float8(Float value) {
   // Adding this float leaves a subnormal's code in the low bits, rounded by the hardware.
   constexpr int kAligner = kSmallestNormal + (kDropped << 23);
 
-  const Int bits = std::bit_cast<Int>(value);
-  const Int magnitude = bits & 0x7FFFFFFF;
+  const Int magnitude = std::bit_cast<Int>(value) & 0x7FFFFFFF;
   const Int clamped = magnitude < kLargest ? magnitude : kLargest;
   const Int normal =
       (clamped - kRebias + ((1 << (kDropped - 1)) - 1) + (clamped >> kDropped & 1)) >> kDropped;
   const Int subnormal =
       std::bit_cast<Int>(std::bit_cast<Float>(clamped) + std::bit_cast<float>(kAligner)) - kAligner;
-  const Int finite = clamped < kSmallestNormal ? subnormal : normal;
-  return (magnitude > 0x7F800000 ? 0x7F : finite) | (bits >> 24 & 0x80);
+  return clamped < kSmallestNormal ? subnormal : normal;
+}
+
+/// The nearest code, as `encode_magnitude` finds it. NaN stays NaN.
+template <Float8 Format, class Int, class Float>
+TILEWRIGHT_INLINE Int encode_float8(Float value) {
+  const Int bits = std::bit_cast<Int>(value);
+  const Int finite = encode_magnitude<Format, Int>(value);
+  return ((bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7F : finite) | (bits >> 24 & 0x80);
+}
+
+/// As `visit_float`, for a dtype that may also be fp8.
+TILEWRIGHT_ANY_CALLEE
+template <class Function>
+TILEWRIGHT_HOST_DEVICE auto visit_float_or_float8(DType dtype, const Function& function) {
+  if (dtype == DType::kFloat8E4M3) return function.template operator()<Float8E4M3>();
+  if (dtype == DType::kFloat8E5M2) return function.template operator()<Float8E5M2>();
+  return visit_float(dtype, function);
 }
 
 }  // namespace tilewright

@@ -26,22 +26,22 @@ def check(memory, x, activation, gate, **options):
 
 @each_float
 @pytest.mark.parametrize(("activation", "gate"), FORMS)
-def test_every_form_around_each_vector_width(cpu, dtype, activation, gate):
+def test_every_form_around_each_vector_width(anywhere, dtype, activation, gate):
     for width in (1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 100, 8193):
-        x = cpu.random((3, width if gate == "none" else 2 * width), dtype, scale=3)
-        check(cpu, x, activation, gate)
+        x = anywhere.random((3, width if gate == "none" else 2 * width), dtype, scale=3)
+        check(anywhere, x, activation, gate)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("activation", PLAIN)
-def test_every_finite_16_bit_input(cpu, dtype, activation):
+def test_every_finite_16_bit_input(anywhere, dtype, activation):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-    check(cpu, cpu.put(x[x.isfinite()]), activation, "none")
+    check(anywhere, anywhere.put(x[x.isfinite()]), activation, "none")
 
 
 @each_float
 @pytest.mark.parametrize("activation", PLAIN)
-def test_nan_and_infinity_pass_through(cpu, dtype, activation):
+def test_nan_and_infinity_pass_through(anywhere, dtype, activation):
     x = torch.tensor([math.nan, math.inf, 0.0], dtype=dtype)
     x[:1].view(torch.uint8).fill_(0xFF)  # The NaN that careless rounding turns into zero.
     ops.activate(x, x, activation)
@@ -55,17 +55,24 @@ def test_nan_and_infinity_pass_through(cpu, dtype, activation):
     leading=st.lists(st.integers(0, 4), max_size=3),
     width=st.integers(1, 150),
 )
-def test_any_shape_and_stride(cpu, seed, dtype, form, leading, width):
+def test_any_shape_and_stride(anywhere, seed, dtype, form, leading, width):
     torch.manual_seed(seed)
-    x = cpu.sliced((*leading, width if form[1] == "none" else 2 * width), dtype)
-    check(cpu, x.transpose(0, 1) if x.ndim > 2 else x, *form)
+    x = anywhere.sliced((*leading, width if form[1] == "none" else 2 * width), dtype)
+    check(anywhere, x.transpose(0, 1) if x.ndim > 2 else x, *form)
 
 
-def test_swiglu_oai_honours_alpha_and_limit(cpu):
-    check(cpu, cpu.random((4, 64), torch.float32, 3), "swiglu_oai", "halves", alpha=0.7, limit=2.0)
+def test_swiglu_oai_honours_alpha_and_limit(anywhere):
+    check(
+        anywhere,
+        anywhere.random((4, 64), torch.float32, 3),
+        "swiglu_oai",
+        "halves",
+        alpha=0.7,
+        limit=2.0,
+    )
 
 
-def test_agrees_with_pytorch(cpu):
+def test_agrees_with_pytorch(anywhere):
     x = torch.randn(5, 200)
     out = torch.empty_like(x)
     for activation, expected in [

@@ -17,13 +17,15 @@ from tilewright import ops
     cache_dtype=st.sampled_from(FLOATS + FP8S),
     layout=st.sampled_from(["hnd", "nhd"]),
 )
-def test_row_major_writes(cpu, seed, shape, tokens, dtype, cache_dtype, layout):
+def test_row_major_writes(anywhere, seed, shape, tokens, dtype, cache_dtype, layout):
     torch.manual_seed(seed)
     pages, heads, page_size, size = shape
-    caches = [empty_cache(cpu, layout, shape, cache_dtype) for _ in range(2)]
+    caches = [empty_cache(anywhere, layout, shape, cache_dtype) for _ in range(2)]
     expected = [cache.clone() for cache in caches]
-    sources = cpu.random((tokens, 2 * heads, size), dtype).chunk(2, 1)
+    sources = anywhere.random((tokens, 2 * heads, size), dtype).chunk(2, 1)
     slots = torch.randint(-2, pages * page_size, (tokens,))
+    if anywhere.on_gpu:  # Equal slots have no order there.
+        slots[(slots == slots[:, None]).triu(1).any(1)] = -1
     scales = (0.25, 3.0) if cache_dtype in FP8S else (1.0, 1.0)
 
     ops.write_kv_cache(*caches, *sources, slots, key_scale=scales[0], value_scale=scales[1])
@@ -37,21 +39,21 @@ def test_row_major_writes(cpu, seed, shape, tokens, dtype, cache_dtype, layout):
 
 
 @pytest.mark.parametrize("cache_dtype", FP8S, ids=["e4m3", "e5m2"])
-def test_fp8_rounds_every_f16_to_nearest_even_and_saturates(cpu, cache_dtype):
+def test_fp8_rounds_every_f16_to_nearest_even_and_saturates(anywhere, cache_dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).view(1, 1, -1)
-    caches = [cpu.poisoned((1, 1, 1, 2**16), cache_dtype) for _ in range(2)]
+    caches = [anywhere.poisoned((1, 1, 1, 2**16), cache_dtype) for _ in range(2)]
     ops.write_kv_cache(*caches, values, values, torch.tensor([0]))
     expected = references.to_fp8(values, cache_dtype).float()
     torch.testing.assert_close(caches[0][0].float(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("cache_dtype", FLOATS + FP8S, ids=lambda dtype: str(dtype)[6:])
-def test_packed_pages_do_not_depend_on_the_order_of_writes(cpu, cache_dtype):
+def test_packed_pages_do_not_depend_on_the_order_of_writes(anywhere, cache_dtype):
     key, value = torch.randn(2, 300, 3, 80).bfloat16()
     slots = torch.arange(5, 305)
 
     def write(order):
-        caches = cpu.poisoned((2, 7, 3, 48, 80), cache_dtype)
+        caches = anywhere.poisoned((2, 7, 3, 48, 80), cache_dtype)
         ops.write_kv_cache(*caches, key[order], value[order], slots[order], layout="packed")
         return caches
 
@@ -61,8 +63,8 @@ def test_packed_pages_do_not_depend_on_the_order_of_writes(cpu, cache_dtype):
 
 
 @pytest.mark.parametrize("layout", ["packed", "rows"])
-def test_negative_slots_write_nothing(cpu, layout):
-    caches, key = cpu.poisoned((2, 3, 2, 16, 32), torch.bfloat16), torch.randn(40, 2, 32)
+def test_negative_slots_write_nothing(anywhere, layout):
+    caches, key = anywhere.poisoned((2, 3, 2, 16, 32), torch.bfloat16), torch.randn(40, 2, 32)
     ops.write_kv_cache(*caches, key, key, torch.arange(-40, 0), layout=layout)
     assert is_poison(caches)
 
@@ -84,11 +86,11 @@ def test_the_last_write_to_a_slot_wins_at_any_thread_count(cpu):
     page_size=st.integers(1, 50),
     dtype=st.sampled_from([torch.int32, torch.int64]),
 )
-def test_slot_mapping(cpu, seed, counts, page_size, dtype):
+def test_slot_mapping(anywhere, seed, counts, page_size, dtype):
     torch.manual_seed(seed)
     table = torch.randint(-1, 1000, (len(counts), 9), dtype=torch.int32)[:, :6]
     positions = torch.randint(-1, 6 * page_size, (sum(counts) + 2,))
-    slots = cpu.poisoned(positions.shape, dtype).fill_(7)
+    slots = anywhere.poisoned(positions.shape, dtype).fill_(7)
 
     ops.map_slots(slots, positions, table, torch.tensor([0, *counts]).cumsum(0), page_size)
 

@@ -48,19 +48,21 @@ def check(memory, x, weight, layout, out_dtype=None, **options):
 
 @each_float
 @each_layout
-def test_shapes_around_every_threshold(cpu, dtype, layout):
+def test_shapes_around_every_threshold(anywhere, dtype, layout):
     for m, n, k in SHAPES:
-        check(cpu, cpu.random((m, k), dtype), cpu.random((n, k), dtype, 0.1), layout)
+        check(anywhere, anywhere.random((m, k), dtype), anywhere.random((n, k), dtype, 0.1), layout)
 
 
 @each_layout
 @pytest.mark.parametrize("gate", ["halves", "interleaved"])
-def test_gates_whether_or_not_they_split_at_a_panel(cpu, layout, gate):
+def test_gates_whether_or_not_they_split_at_a_panel(anywhere, layout, gate):
     for m in (1, 40):
         for width in (1, 8, 16, 23, 64, 129, 500):
-            x, weight = (cpu.random((rows, 70), torch.bfloat16, 0.3) for rows in (m, 2 * width))
-            bias = cpu.random((2 * width,), torch.float32)
-            check(cpu, x, weight, layout, bias=bias, activation="silu", gate=gate)
+            x, weight = (
+                anywhere.random((rows, 70), torch.bfloat16, 0.3) for rows in (m, 2 * width)
+            )
+            bias = anywhere.random((2 * width,), torch.float32)
+            check(anywhere, x, weight, layout, bias=bias, activation="silu", gate=gate)
 
 
 @given(
@@ -82,49 +84,63 @@ def test_gates_whether_or_not_they_split_at_a_panel(cpu, layout, gate):
     extras=st.sets(st.sampled_from(["bias", "residual"])),
 )
 def test_any_shape_stride_and_epilogue(
-    cpu, seed, dtypes, leading, width, depth, layout, form, extras
+    anywhere, seed, dtypes, leading, width, depth, layout, form, extras
 ):
     torch.manual_seed(seed)
     dtype, out_dtype, bias_dtype, residual_dtype = dtypes
     channels = width if form[1] == "none" else 2 * width
     check(
-        cpu,
-        cpu.sliced((*leading, depth), dtype),
-        cpu.sliced((channels, depth), dtype).mul_(0.125),
+        anywhere,
+        anywhere.sliced((*leading, depth), dtype),
+        anywhere.sliced((channels, depth), dtype).mul_(0.125),
         layout,
         out_dtype,
-        bias=cpu.random((channels,), bias_dtype) if "bias" in extras else None,
-        residual=cpu.sliced((*leading, width), residual_dtype) if "residual" in extras else None,
+        bias=anywhere.random((channels,), bias_dtype) if "bias" in extras else None,
+        residual=anywhere.sliced((*leading, width), residual_dtype)
+        if "residual" in extras
+        else None,
         activation=form[0],
         gate=form[1],
     )
 
 
-def test_adds_to_its_output_in_place(cpu):
-    x, weight, out = (cpu.random(shape, torch.bfloat16) for shape in [(9, 64), (48, 64), (9, 48)])
+@each_float
+@pytest.mark.parametrize("rows", [1, 9, 300])
+def test_a_bias_or_residual_is_added_before_the_only_rounding(anywhere, dtype, rows):
+    x, weight = anywhere.random((rows, 256), dtype), anywhere.random((128, 256), dtype)
+    check(anywhere, x, weight, "rows", bias=anywhere.random((128,), dtype, 16))
+    for out_dtype in (dtype, torch.float32):
+        residual = anywhere.random((rows, 128), out_dtype, 16)
+        check(anywhere, x, weight, "rows", out_dtype, residual=residual)
+
+
+def test_adds_to_its_output_in_place(anywhere):
+    x, weight, out = (
+        anywhere.random(shape, torch.bfloat16) for shape in [(9, 64), (48, 64), (9, 48)]
+    )
     expected = references.linear(x, weight, residual=out)
     ops.linear(out, x, weight, residual=out)
     assert_rounded(out, expected, slack=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_operands_are_not_rounded_to_bf16(cpu, dtype):
+def test_operands_are_not_rounded_to_bf16(anywhere, dtype):
     x = torch.full((1, 32), 1 + 2**-10, dtype=dtype)
-    out = run(cpu, x, x.expand(16, 32).contiguous(), "packed", torch.float32)
+    out = run(anywhere, x, x.expand(16, 32).contiguous(), "packed", torch.float32)
     assert_rounded(out, torch.full((1, 16), 32 * (1 + 2**-10) ** 2), roundings=16)
 
 
-def test_f16_sums_may_pass_65504_on_the_way(cpu):
+def test_f16_sums_may_pass_65504_on_the_way(anywhere):
     x = torch.tensor([[300.0, 300.0, -300.0, -299.0]], dtype=torch.float16)
-    assert (run(cpu, x, torch.full((16, 4), 300.0, dtype=x.dtype), "packed") == 300).all()
+    assert (run(anywhere, x, torch.full((16, 4), 300.0, dtype=x.dtype), "packed") == 300).all()
 
 
 @each_layout
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
-def test_every_finite_16_bit_weight_is_read_exactly(cpu, dtype, layout):
+def test_every_finite_16_bit_weight_is_read_exactly(anywhere, dtype, layout):
     codes = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, 32)
     weight = codes.nan_to_num(0, 0, 0)
-    out = run(cpu, torch.eye(32, dtype=dtype), weight, layout, torch.float32)
+    out = run(anywhere, torch.eye(32, dtype=dtype), weight, layout, torch.float32)
     assert_rounded(out, weight.T, roundings=0)
 
 
@@ -139,10 +155,10 @@ def test_tensor_parallel_shards_make_up_the_whole(cpu):
     assert_same_bits(torch.cat(columns, 1), run(cpu, x, weight, "packed"))
 
 
-def test_a_nan_row_stays_in_its_row(cpu):
+def test_a_nan_row_stays_in_its_row(anywhere):
     x, weight = torch.randn(20, 50).bfloat16(), torch.randn(40, 50).bfloat16()
     x[7] = torch.nan
-    assert run(cpu, x, weight, "packed").isnan().any(1).nonzero().tolist() == [[7]]
+    assert run(anywhere, x, weight, "packed").isnan().any(1).nonzero().tolist() == [[7]]
 
 
 @each_float
@@ -157,13 +173,13 @@ def test_same_bits_at_any_thread_count_in_any_batch_and_layout(cpu, dtype):
 
 
 @each_float
-def test_packing_permutes_and_gathering_undoes_it(cpu, dtype):
+def test_packing_permutes_and_gathering_undoes_it(anywhere, dtype):
     for n, k in [(1, 1), (16, 2), (37, 50), (48, 33), (100, 576)]:
-        weight = cpu.sliced((n, k), dtype)
-        stored = packed(cpu, weight)
+        weight = anywhere.sliced((n, k), dtype)
+        stored = packed(anywhere, weight)
         assert_same_bits(stored.flatten().sort().values, weight.flatten().sort().values)
         indices = torch.randint(-1, n, (3, 40))
-        out = cpu.poisoned((3, 40, k), dtype)
+        out = anywhere.poisoned((3, 40, k), dtype)
         ops.gather_packed_rows(out, stored, indices)
         assert_same_bits(out, weight[indices].masked_fill(indices[..., None] < 0, 0))
 

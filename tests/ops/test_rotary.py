@@ -42,9 +42,17 @@ def check(memory, leading, heads, head_size, cos_sin, dtype, flat=False, offsets
 
 @each_float
 @pytest.mark.parametrize("interleaved", [False, True], ids=["neox", "gptj"])
-def test_both_styles_around_each_vector_width(cpu, dtype, interleaved):
+def test_both_styles_around_each_vector_width(anywhere, dtype, interleaved):
     for size in (2, 14, 16, 18, 32, 62, 64, 66, 80, 128, 130, 256):
-        check(cpu, (5,), (3, 2, 0), size, table(cpu, size, dtype), dtype, interleaved=interleaved)
+        check(
+            anywhere,
+            (5,),
+            (3, 2, 0),
+            size,
+            table(anywhere, size, dtype),
+            dtype,
+            interleaved=interleaved,
+        )
 
 
 @given(
@@ -57,21 +65,23 @@ def test_both_styles_around_each_vector_width(cpu, dtype, interleaved):
         {name: st.booleans() for name in ("flat", "offsets", "interleaved", "inverse")}
     ),
 )
-def test_partial_offset_inverse_and_batched(cpu, seed, dtypes, leading, heads, channels, flags):
+def test_partial_offset_inverse_and_batched(
+    anywhere, seed, dtypes, leading, heads, channels, flags
+):
     torch.manual_seed(seed)
     before, pairs, after = channels
-    cos_sin = table(cpu, 2 * pairs, dtypes[1])
+    cos_sin = table(anywhere, 2 * pairs, dtypes[1])
     size = before + 2 * pairs + after
-    check(cpu, leading, heads, size, cos_sin, dtypes[0], channel_offset=before, **flags)
+    check(anywhere, leading, heads, size, cos_sin, dtypes[0], channel_offset=before, **flags)
 
 
-def test_enough_tokens_for_threads(cpu):
-    check(cpu, (300,), (8, 2, 2), 128, table(cpu, 128, torch.float32), torch.bfloat16)
+def test_enough_tokens_for_threads(anywhere):
+    check(anywhere, (300,), (8, 2, 2), 128, table(anywhere, 128, torch.float32), torch.bfloat16)
 
 
-def test_inverse_undoes_a_rotation_of_heads_that_lie_apart(cpu):
+def test_inverse_undoes_a_rotation_of_heads_that_lie_apart(anywhere):
     query = torch.randn(4, 9, 32).transpose(0, 1)
-    before, positions, cos_sin = query.clone(), torch.arange(9), table(cpu, 32, torch.float32)
+    before, positions, cos_sin = query.clone(), torch.arange(9), table(anywhere, 32, torch.float32)
     ops.rotary(query, None, positions, cos_sin)
     assert_rounded(query, references.rotary(before, positions, cos_sin), slack=5e-7)
     ops.rotary(query, None, positions, cos_sin, inverse=True)

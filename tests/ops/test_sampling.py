@@ -31,11 +31,18 @@ FILTERS = [
     {"min_p": 1.0},
     {"top_k": 50, "top_p": 0.9},
     {"temperature": 0.6, "min_p": 0.001, "top_k": 300, "top_p": 0.8},
+    {"top_k": 1, "rank_ties": True},
+    {"top_k": 3000, "rank_ties": True},
+    {"top_p": 0.9, "rank_ties": True},
+    {"top_k": 200, "top_p": 0.999, "rank_ties": True},
 ]
 
 
 def as_tensors(options, requests=1):
-    return {name: torch.full((requests,), value) for name, value in options.items()}
+    return {
+        name: value if name == "rank_ties" else torch.full((requests,), value)
+        for name, value in options.items()
+    }
 
 
 def nudged(options, by):
@@ -71,10 +78,10 @@ def draw_many(row, count, **options):
 
 @each_float
 @pytest.mark.parametrize("vocabulary", [1, 17, 255, 257, 50257])
-def test_filters_match_sorting(cpu, dtype, vocabulary):
+def test_filters_match_sorting(anywhere, dtype, vocabulary):
     row = (torch.randn(vocabulary) * 3).to(dtype)
     for options in FILTERS:
-        check_filter(cpu, row, **options)
+        check_filter(anywhere, row, **options)
 
 
 @given(
@@ -91,36 +98,43 @@ def test_filters_match_sorting(cpu, dtype, vocabulary):
             "min_p": st.sampled_from([0.01, 0.3]),
             "top_k": st.integers(-1, 3001),
             "top_p": st.floats(0, 1, width=16),
+            "rank_ties": st.booleans(),
         },
     ),
 )
-def test_any_row(cpu, seed, dtype, vocabulary, spread, order, oddities, options):
+def test_any_row(anywhere, seed, dtype, vocabulary, spread, order, oddities, options):
     torch.manual_seed(seed)
     row = torch.randn(vocabulary) * spread
     row = {"random": row, "ascending": row.sort().values, "few_values": row.round()}[order]
     for oddity in oddities:
         row[torch.rand(vocabulary) < 0.2] = oddity
-    kept = check_filter(cpu, row.to(dtype), **options)
+    kept = check_filter(anywhere, row.to(dtype), **options)
     tokens = draw_many(row.to(dtype), 20, **options)
     assert kept[tokens].all() if kept.any() else (tokens == 0).all()
 
 
-def test_top_k_keeps_all_ties_and_top_p_drops_the_lowest_indices_first(cpu):
+def test_top_k_keeps_all_ties_and_top_p_drops_the_lowest_indices_first(anywhere):
     row = torch.zeros(8300)
     row[torch.randperm(8300)[:100]] = torch.rand(100) + 1
-    assert check_filter(cpu, row, top_k=2048).all()
-    assert check_filter(cpu, row, top_k=100).sum() == 100
-    kept = check_filter(cpu, torch.zeros(1000), top_p=0.2505)
+    assert check_filter(anywhere, row, top_k=2048).all()
+    assert check_filter(anywhere, row, top_k=100).sum() == 100
+    kept = check_filter(anywhere, torch.zeros(1000), top_p=0.2505)
     assert kept.tolist() == [False] * 749 + [True] * 251
 
 
-def test_top_k_among_thousands_of_nearly_equal_logits(cpu):
+def test_ranked_ties_keep_the_lowest_indices(anywhere):
+    for options, count in [({"top_k": 400}, 400), ({"top_k": 400, "top_p": 0.501}, 201)]:
+        kept = check_filter(anywhere, torch.zeros(20000), rank_ties=True, **options)
+        assert kept.tolist() == [True] * count + [False] * (20000 - count)
+
+
+def test_top_k_among_thousands_of_nearly_equal_logits(anywhere):
     row = 1 + torch.randperm(5000) * 2.0**-23
-    assert torch.equal(check_filter(cpu, row, top_k=777), row >= row.topk(777).values[-1])
+    assert torch.equal(check_filter(anywhere, row, top_k=777), row >= row.topk(777).values[-1])
 
 
-def test_each_request_has_its_own_filter_and_may_be_filtered_in_place(cpu):
-    logits = cpu.sliced((5, 30000), torch.float32)
+def test_each_request_has_its_own_filter_and_may_be_filtered_in_place(anywhere):
+    logits = anywhere.sliced((5, 30000), torch.float32)
     top_k = torch.tensor([1, 7, 0, 300, 29999], dtype=torch.int32)
     ops.filter_logits(logits, logits, top_k=top_k)
     assert logits.isfinite().sum(1).tolist() == [1, 7, 30000, 300, 29999]
@@ -128,7 +142,7 @@ def test_each_request_has_its_own_filter_and_may_be_filtered_in_place(cpu):
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.5}, {"top_k": 9}, {"top_p": 0.7}])
 @pytest.mark.parametrize("varied", ["seeds", "steps"])
-def test_draws_follow_the_softmax(cpu, options, varied):
+def test_draws_follow_the_softmax(anywhere, options, varied):
     count, row = 40000, torch.full((700,), -math.inf)
     row[torch.randperm(700)[:40]] = torch.randn(40) * 0.7
     keys = (torch.arange(count), torch.zeros(count, dtype=torch.int64))
@@ -144,7 +158,7 @@ def test_draws_follow_the_softmax(cpu, options, varied):
 
 @each_float
 @pytest.mark.parametrize("masked", [-math.inf, math.nan])
-def test_a_masked_token_wins_only_if_all_are_masked(cpu, dtype, masked):
+def test_a_masked_token_wins_only_if_all_are_masked(anywhere, dtype, masked):
     row = torch.full((1000,), masked, dtype=dtype)
     for options in FILTERS:
         assert (draw_many(row, 5, **options) == 0).all()
@@ -154,39 +168,39 @@ def test_a_masked_token_wins_only_if_all_are_masked(cpu, dtype, masked):
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 30}, {"top_p": 0.6}, {"min_p": 0.5}])
-def test_uniform_draws_at_the_end_points(cpu, options):
+def test_uniform_draws_at_the_end_points(anywhere, options):
     # Found by inverting the generator: these give 0, and the largest double below 1.
     seeds = torch.full((2,), 2**64 - 0x9E3779B97F4A7C15)
     steps = torch.tensor([-1, 8454462832853231295])
     for _ in range(20):
         row = torch.full((3000,), -math.inf)
         row[torch.randperm(2000)[:200] + 500] = torch.randn(200)
-        kept = check_filter(cpu, row, **options).nonzero().flatten()
+        kept = check_filter(anywhere, row, **options).nonzero().flatten()
         assert torch.equal(draw(row.expand(2, -1), seeds, steps, **options), kept[[0, -1]])
 
 
-def test_zero_temperature_is_argmax(cpu):
+def test_zero_temperature_is_argmax(anywhere):
     logits = torch.randn(30, 1000).round()
     keys = torch.arange(30)
     assert torch.equal(draw(logits, keys, keys, temperature=0.0), logits.argmax(1))
 
 
 @pytest.mark.parametrize("temperature", [1e-42, 1e-20, 1e38])
-def test_extreme_temperatures(cpu, temperature):
+def test_extreme_temperatures(anywhere, temperature):
     tokens = draw_many(torch.tensor([0.0, -math.inf, 1.0]), 100, temperature=temperature)
     assert set(tokens.tolist()) == ({0, 2} if temperature > 1 else {2})
 
 
-def test_a_draw_depends_on_its_own_request_alone(cpu):
+def test_a_draw_depends_on_its_own_request_alone(anywhere):
     logits, seeds, steps = torch.randn(12, 20000), torch.arange(12) - 5, torch.arange(12) * 3
     together = at_thread_counts(lambda: draw(logits, seeds, steps, top_p=0.9))
     assert draw(logits[7:8], seeds[7:8], steps[7:8], top_p=0.9) == together[7]
 
 
 @given(seed=seeds, dtype=st.sampled_from(FLOATS), lengths=st.tuples(*[st.integers(0, 900)] * 2))
-def test_penalties(cpu, seed, dtype, lengths):
+def test_penalties(anywhere, seed, dtype, lengths):
     torch.manual_seed(seed)
-    logits = cpu.sliced((3, 200), dtype)
+    logits = anywhere.sliced((3, 200), dtype)
     before = logits.clone()
     generated, prompt = (torch.randint(-1, 200, (3, length)) for length in lengths)
     penalties = {

@@ -60,6 +60,14 @@ def test_positions_pages_and_slots(b):
     assert mapped.tolist() == expected + [-1] * (30 - count)
 
 
+def test_a_dummy_request_gets_no_slots():
+    table, out = torch.tensor([[2, 3], [10, 11]], dtype=torch.int32), torch.zeros(6).long()
+    requests, starts = torch.tensor([1, -1, 0]), torch.tensor([0, 2, 4, 5], dtype=torch.int32)
+    positions = torch.tensor([0, 4, 100, 101, 8])
+    C.compute_slot_mapping_cpu(table, out, requests, starts, positions, 8, True, -1)
+    assert out.tolist() == [80, 84, -1, -1, 24, -1]
+
+
 @given(batches())
 def test_prompt_tokens(b):
     fed, upcoming = integers(-1, 0, len(b.tokens)), integers(-1, 0, 2, SLOTS)

@@ -71,7 +71,7 @@ class Buffers:
         self.attended_heads = embedded.new_empty((tokens, shape.heads, shape.head_size))
         self.attended = self.attended_heads.flatten(1)
         self.gated = embedded.new_empty((tokens, shape.intermediate_size))
-        self.token_numbers = torch.arange(tokens)
+        self.token_numbers = torch.arange(tokens, device=embedded.device)
 
     def normalize(self, norm: Norm) -> Tensor:
         """The norm of `hidden`, in the model's dtype."""
@@ -150,7 +150,7 @@ class DenseLayer:
 
 def rotary_table(module: Any, position_ids: Tensor, *kind: str) -> Tensor:
     """A row for each position, from transformers' own module, so that any rope scaling works."""
-    cos, sin = module(torch.empty(0, dtype=torch.float32), position_ids, *kind)
+    cos, sin = module(position_ids.new_empty(0, dtype=torch.float32), position_ids, *kind)
     half = cos.shape[-1] // 2  # It repeats each angle.
     return torch.cat((cos[..., :half], sin[..., :half]), -1)
 

@@ -7,6 +7,7 @@ or `TypeError` before anything is written.
 from tilewright.ops._activation import activate
 from tilewright.ops._attention import paged_attention
 from tilewright.ops._kv_cache import map_slots, write_kv_cache
+from tilewright.ops._latent_cache import quantize_latent, store_latent, write_latent_cache
 from tilewright.ops._linear import gather_packed_rows, linear, pack_weight
 from tilewright.ops._norm import rms_norm
 from tilewright.ops._rotary import rotary
@@ -25,8 +26,11 @@ __all__ = [
     "map_slots",
     "pack_weight",
     "paged_attention",
+    "quantize_latent",
     "rms_norm",
     "rotary",
     "sample",
+    "store_latent",
     "write_kv_cache",
+    "write_latent_cache",
 ]

@@ -12,6 +12,7 @@ def filter_logits(
     min_p: Tensor | None = None,
     top_k: Tensor | None = None,
     top_p: Tensor | None = None,
+    rank_ties: bool = False,
 ) -> None:
     """Copy `logits` `[requests, vocabulary]` to `out`, with -inf for each token that is dropped.
 
@@ -20,6 +21,8 @@ def filter_logits(
     than that share of the best one. `top_k` drops tokens below the k-th best, so ties stay; k ≤ 0
     is off. `top_p` drops the least probable tokens, lowest index first, while their mass is at
     most 1 - p. NaN counts as -inf, one best token always survives, and `out` may be `logits`.
+
+    `rank_ties` ranks equal logits by index, lowest best, for both cuts, so `top_k` keeps k.
     """
 
 
@@ -34,6 +37,7 @@ def sample(
     min_p: Tensor | None = None,
     top_k: Tensor | None = None,
     top_p: Tensor | None = None,
+    rank_ties: bool = False,
 ) -> None:
     """Draw `tokens[r]` from the softmax of what `filter_logits` would keep of row r.
 

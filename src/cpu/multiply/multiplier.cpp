@@ -10,8 +10,8 @@ const Multiplier& select_multiplier(DType left, DType right) {
   const Isa isa = active_isa();
   if (isa == Isa::kAvx2) return avx2::fma_multiplier(right);
   // The bf16 instructions serve only operands that bf16 holds exactly.
-  const bool exact = left == DType::kBFloat16 && (right == left || is_float8(right));
-  if (isa == Isa::kAvx512 || !exact) return avx512::fma_multiplier(right);
+  const auto exact = [](DType dtype) { return dtype == DType::kBFloat16 || is_float8(dtype); };
+  if (isa == Isa::kAvx512 || !exact(left) || !exact(right)) return avx512::fma_multiplier(right);
 #ifdef TILEWRIGHT_AMX_EMULATOR
   if (isa == Isa::kAmxEmulated) return amx_emulated::tile_multiplier(right);
 #endif

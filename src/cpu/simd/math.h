@@ -1,13 +1,10 @@
 // Elementary functions on vectors. The polynomials are minimax fits.
 #pragma once
 
-#include <numbers>
-
+#include "core/fits.h"
 #include "cpu/simd/simd.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
-
-inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// Functions take the type that their result will be rounded to, and spend no time on bits that
 /// the rounding drops.
@@ -46,16 +43,11 @@ TILEWRIGHT_INLINE F32 times_sigmoid(F32 x, F32 negated_log2) {
   return kNeedsAllBits<Result> ? x / denominator : quick_divide(x, denominator);
 }
 
-/// Φ(x). The fit is to log₂Φ(-|x|), which keeps the far tail accurate, and falls to -inf.
+/// Φ(x)
 template <class Result>
 TILEWRIGHT_INLINE F32 normal_cdf(F32 x) {
-  const F32 a = abs(x);
-  const F32 tail = exp2<Result>(std::is_same_v<Result, BFloat16>
-                                    ? polynomial(a, -1.0F, -1.15024461F, -0.462341286F,
-                                                 -0.0492164763F, 0.00602028927F, -0.000330567065F)
-                                    : polynomial(a, -1.0F, -1.15113129F, -0.458993546F,
-                                                 -0.0530791225F, 0.00779935988F, -0.00062608419F,
-                                                 -9.75834295e-6F, 6.74923964e-6F, -4.13904098e-7F));
+  const F32 tail = exp2<Result>(log2_normal_tail<std::is_same_v<Result, BFloat16>>(
+      [&](auto... coefficients) { return polynomial(abs(x), coefficients...); }));
   return x < 0.0F ? tail : 1.0F - tail;
 }
 

@@ -5,7 +5,7 @@
 // stores on top. Values are always f32 in registers, whatever they are in memory.
 #pragma once
 
-#include <limits>
+#include <cstring>
 
 #ifdef __AVX512F__
 #include "cpu/simd/avx512.h"
@@ -16,7 +16,6 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
 inline constexpr int kPairLanes = 2 * kLanes;
-inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 TILEWRIGHT_INLINE F32 abs(F32 values) { return F32(I32(values) & 0x7FFFFFFF); }
 
@@ -41,6 +40,18 @@ TILEWRIGHT_INLINE F32 load(const T* source, Lanes lanes = {}) {
     return F32(zero_extend(load_halves(source, lanes)) << 16);
   } else if constexpr (std::is_same_v<T, Float16>) {
     return from_float16(load_halves(source, lanes));
+  } else if constexpr (Float8<T>) {
+    T codes[kLanes] = {};
+    if constexpr (kIsFull<Lanes>) {
+      std::memcpy(codes, source, kLanes);
+    } else {
+      std::memcpy(codes, source, lanes.count);
+    }
+    const Halves bytes = load_bytes(codes);
+    if constexpr (std::is_same_v<T, Float8E5M2>) return from_float16(bytes << 8);
+    // An e4m3 code, shifted into an f16, is its value over 256.
+    const F32 values = from_float16(bytes << 7 & std::int16_t{~0x4000}) * 256.0F;
+    return abs(values) > 448.0F ? std::numeric_limits<float>::quiet_NaN() : values;
   } else {
     static_assert(std::is_same_v<T, float>);
     return F32(load_words(source, lanes));

@@ -11,22 +11,78 @@ namespace {
 // Only pages that some query sees are checked: engines free the ones behind a window.
 void check_pages(const Checks& checks, const PagedAttentionParams& params) {
   const int64_t page_size = params.keys.page_size;
-  const int64_t capacity = params.page_table.columns() * page_size;
   for (int64_t index = 0; index < params.request_count(); ++index) {
-    const Request request = params.request(index);
-    if (request.key_count < 0 || request.key_count > capacity) {
-      checks.fail("key_counts", text("be 0 to ", capacity, ", which `page_table` can address"),
-                  text(request.key_count, " for request ", index));
+    const int64_t count = params.key_counts[index];
+    if (count < 0 || count > params.key_count_limit()) {
+      checks.fail("key_counts",
+                  text("be 0 to ", params.key_count_limit(),
+                       params.page_starts ? ", the page size" : ", which `page_table` can address"),
+                  text(count, " for request ", index));
     }
+    const Request request = params.request(index);
+    const Integers pages = params.pages_of(index);
     const Range keys = request.keys_seen_by(request.tokens);
     for (int64_t column = keys.begin / page_size; column * page_size < keys.end; ++column) {
-      const int64_t page = params.page_table(index, column);
+      const int64_t page = pages[column];
       if (page < 0 || page >= params.keys.page_count) {
         checks.fail("page_table", text("name one of the ", params.keys.page_count, " pages"),
                     text(page, " at [", index, ", ", column, "]"));
       }
     }
   }
+}
+
+void check_page_table(Checks& checks, const Tensor& page_table, const Tensor& page_starts,
+                      int64_t requests) {
+  const Argument table = checks.input("page_table", page_table).integer();
+  if (page_starts) {
+    table.shape({kAnySize});
+    checks.input("page_starts", page_starts).integer().shape({requests + 1});
+    return;
+  }
+  table.shape({kAnySize, kAnySize});
+  checks.require(page_table.size(0) >= requests, "page_table", "have a row for each request",
+                 page_table.size(0));
+}
+
+void check_factor(Checks& checks, const char* name, const Tensor& factor) {
+  checks.optional_input(name, factor).floating();
+  checks.require(!factor || factor.numel() == 1, name, "have one element", factor.numel());
+}
+
+BlockScales check_output(Checks& checks, const Tensor& out, const Tensor& query, int64_t width,
+                         const Nvfp4Options& options) {
+  const int64_t tokens = query.size(0);
+  const int64_t heads = query.size(1);
+  const Argument written = checks.output("out", out);
+  const Tensor& scales = options.block_scales;
+  if (!scales) {
+    written.floating_or_float8().shape({tokens, heads, width}).dense();
+    checks.require(options.global_scale == 1 && options.first_scale_row == 0, "block_scales",
+                   "be given with `global_scale` or `first_scale_row`", "none");
+    return {};
+  }
+  checks.require(width % kNvfp4Block == 0, "value_cache",
+                 "have a head size that is a multiple of 16 for NVFP4 output", width);
+  written.dtype(DType::kUInt8).shape({tokens, heads, width / 2}).dense();
+  checks.output("block_scales", scales)
+      .dtype(DType::kFloat8E4M3)
+      .shape({kAnySize, round_up(heads * width / kNvfp4Block, BlockScales::kTileColumns)})
+      .dense(2);
+  checks.require(scales.size(0) % BlockScales::kTileRows == 0, "block_scales",
+                 "have a multiple of 128 rows", scales.size(0));
+  if (options.first_scale_row < 0 || options.first_scale_row > scales.size(0) - tokens) {
+    checks.fail("first_scale_row",
+                text("leave room for ", tokens, " tokens in the ", scales.size(0),
+                     " rows of `block_scales`"),
+                text(options.first_scale_row));
+  }
+  checks.require(std::isnormal(options.global_scale) && options.global_scale > 0, "global_scale",
+                 "be positive and finite", options.global_scale);
+  return {.data = static_cast<Float8E4M3*>(scales.data),
+          .columns = scales.size(1),
+          .first_row = options.first_scale_row,
+          .global_scale = options.global_scale};
 }
 
 }  // namespace
@@ -36,7 +92,7 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& key_c
                      const Tensor& query_starts, const Tensor& key_counts,
                      const AttentionOptions& options) {
   Checks checks(PagedAttentionParams::kName);
-  const Argument queries = checks.input("query", query).floating();
+  const Argument queries = checks.input("query", query).floating_or_float8();
   const Argument keys = checks.input("key_cache", key_cache);
   check_caches(checks, keys, checks.input("value_cache", value_cache), key_cache, options.cache);
   queries.shape({kAnySize, kAnySize, key_cache.size(3)}).dense();
@@ -46,13 +102,19 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& key_c
     checks.fail("query", text("have a multiple of the cache's ", key_cache.size(1), " heads"),
                 text(heads));
   }
-  checks.output("out", out).floating().shape({tokens, heads, value_cache.size(3)}).dense();
+  const BlockScales block_scales =
+      check_output(checks, out, query, value_cache.size(3), options.nvfp4);
   checks.input("key_counts", key_counts).integer().shape({kAnySize});
   const int64_t requests = key_counts.size(0);
-  checks.input("query_starts", query_starts).integer().shape({requests + 1});
-  checks.input("page_table", page_table).integer().shape({kAnySize, kAnySize});
-  checks.require(page_table.size(0) >= requests, "page_table", "have a row for each request",
-                 page_table.size(0));
+  checks.optional_input("query_starts", query_starts).integer().shape({requests + 1});
+  const int64_t tokens_each = requests > 0 ? tokens / requests : 0;
+  if (!query_starts && tokens_each * requests != tokens) {
+    checks.fail("query", text("have the same number of tokens for each of ", requests, " requests"),
+                text(tokens));
+  }
+  check_page_table(checks, page_table, options.page_starts, requests);
+  check_factor(checks, "scale_factor", options.scale_factor);
+  check_factor(checks, "out_scale_factor", options.out_scale_factor);
   checks.optional_input("causal_flags", options.causal_flags)
       .dtype({DType::kBool, DType::kInt32, DType::kInt64})
       .shape({requests});
@@ -63,12 +125,14 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& key_c
       .shape({tokens, heads});
   const float scale = options.scale.value_or(1.0F / std::sqrt(static_cast<float>(query.size(2))));
   checks.require(std::isfinite(scale), "scale", "be finite", scale);
+  checks.require(std::isfinite(options.out_scale), "out_scale", "be finite", options.out_scale);
   checks.require(options.window >= 0, "window", "be 0 or more", options.window);
   checks.require(options.soft_cap == 0 || (options.soft_cap > 0 && std::isnormal(options.soft_cap)),
                  "soft_cap", "be 0, or positive and finite", options.soft_cap);
   const Device device = checks.finish();
 
   constexpr int64_t kNoWindow = PagedAttentionParams::kNoWindow;
+  const int64_t window = options.window == 0 ? kNoWindow : std::min(options.window, kNoWindow);
   const PagedAttentionParams params{
       .out = HeadRows(out),
       .query = HeadRows(query),
@@ -76,18 +140,28 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& key_c
       .keys = PagedCache(key_cache, options.cache.layout, options.cache.key_scale),
       .values = PagedCache(value_cache, options.cache.layout, options.cache.value_scale),
       .page_table = IntegerTable(page_table),
+      .page_starts = Integers(options.page_starts),
       .query_starts = Integers(query_starts),
       .key_counts = Integers(key_counts),
       .causal_flags = Integers(options.causal_flags),
       .alibi_slopes = Floats(options.alibi_slopes),
       .sinks = Floats(options.sinks),
+      .scale_factor = Floats(options.scale_factor),
+      .out_scale_factor = Floats(options.out_scale_factor),
+      .block_scales = block_scales,
+      .token_count = tokens,
       .group_size = heads / key_cache.size(1),
-      .window = options.window == 0 ? kNoWindow : std::min(options.window, kNoWindow),
+      .tokens_each = tokens_each,
+      .behind = window,
+      .ahead = options.window_behind_only ? kNoWindow : window,
       .scale = scale,
+      .out_scale = options.out_scale,
       .soft_cap = options.soft_cap,
-      .causal = options.causal};
+      .causal = options.causal,
+      .base2_log = options.base2_log};
   if (device.kind == DeviceKind::kCpu) {
     checks.ascending("query_starts", params.query_starts, tokens);
+    checks.ascending("page_starts", params.page_starts, params.page_table.columns());
     check_pages(checks, params);
   }
   if (tokens * heads * requests > 0) launch(device, params);

@@ -18,11 +18,7 @@ void check_scale(const Checks& checks, const char* name, float scale, DType cach
   }
 }
 
-void check_slot_range(const Checks& checks, const MapSlotsParams& params, DType slot_dtype) {
-  const int64_t largest_slot = slot_dtype == DType::kInt32
-                                   ? std::numeric_limits<std::int32_t>::max()
-                                   : std::numeric_limits<int64_t>::max();
-  const int64_t page_limit = largest_slot / params.page_size;
+void check_slot_range(const Checks& checks, const MapSlotsParams& params) {
   for (int64_t request = 0; request + 1 < params.query_starts.count(); ++request) {
     const int64_t end = params.query_starts[request + 1];
     for (int64_t token = params.query_starts[request]; token < end; ++token) {
@@ -35,8 +31,8 @@ void check_slot_range(const Checks& checks, const MapSlotsParams& params, DType 
                     text(position, " at index ", token));
       }
       const int64_t page = params.page_table(request, column);
-      checks.require(page < page_limit, "page_table", "give slots that fit the dtype of `slots`",
-                     page);
+      checks.require(page < params.page_limit, "page_table",
+                     "give slots that fit the dtype of `slots`", page);
     }
   }
 }
@@ -46,10 +42,7 @@ void check_slot_range(const Checks& checks, const MapSlotsParams& params, DType 
 void check_caches(const Checks& checks, const Argument& keys, const Argument& values,
                   const Tensor& key_cache, const CacheOptions& options) {
   const int dense_dims = options.layout == Layout::kPacked ? 2 : 1;
-  keys.dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3,
-              DType::kFloat8E5M2})
-      .shape({kAnySize, kAnySize, kAnySize, kAnySize})
-      .dense(dense_dims);
+  keys.floating_or_float8().shape({kAnySize, kAnySize, kAnySize, kAnySize}).dense(dense_dims);
   values.dtype(key_cache.dtype)
       .shape({key_cache.size(0), key_cache.size(1), key_cache.size(2), kAnySize})
       .dense(dense_dims);
@@ -78,7 +71,7 @@ void write_kv_cache(const Tensor& key_cache, const Tensor& value_cache, const Te
       .value = HeadRows(value),
       .slots = Integers(slots)};
   if (device.kind == DeviceKind::kCpu) {
-    checks.below("slots", params.slots, key_cache.size(0) * key_cache.size(2));
+    checks.below("slots", slots, key_cache.size(0) * key_cache.size(2));
   }
   if (tokens > 0) launch(device, params);
 }
@@ -95,15 +88,19 @@ void map_slots(const Tensor& slots, const Tensor& positions, const Tensor& page_
                  "have a row for each request", page_table.size(0));
   checks.require(page_size > 0, "page_size", "be positive", page_size);
   const Device device = checks.finish();
+  const int64_t largest_slot = slots.dtype == DType::kInt32
+                                   ? std::numeric_limits<std::int32_t>::max()
+                                   : std::numeric_limits<int64_t>::max();
   const MapSlotsParams params{.slots = Integers(slots),
                               .positions = Integers(positions),
                               .page_table = IntegerTable(page_table),
                               .query_starts = Integers(query_starts),
-                              .page_size = page_size};
+                              .page_size = page_size,
+                              .page_limit = largest_slot / page_size};
   if (device.kind == DeviceKind::kCpu) {
     checks.ascending("query_starts", params.query_starts,
                      std::min(slots.size(0), positions.size(0)));
-    check_slot_range(checks, params, slots.dtype);
+    check_slot_range(checks, params);
   }
   launch(device, params);
 }

@@ -19,6 +19,11 @@ struct HeadRows {
     return data + token * token_stride + head * head_stride;
   }
 
+  /// Whether every row starts at a multiple of `bytes`, a power of two.
+  [[nodiscard]] bool aligned_to(int64_t bytes) const {
+    return (reinterpret_cast<std::intptr_t>(data) | token_stride | head_stride) % bytes == 0;
+  }
+
   std::byte* data = nullptr;
   DType dtype = DType::kOther;
   int64_t token_stride = 0;  ///< In bytes, as is `head_stride`.
@@ -35,6 +40,7 @@ struct PagedCache {
         heads(tensor.size(1)),
         page_size(tensor.size(2)),
         width(tensor.size(3)),
+        row_bytes(width * size_of(tensor.dtype)),
         row_stride(tensor.stride(2) * size_of(tensor.dtype)) {}
 
   [[nodiscard]] TILEWRIGHT_INLINE DType dtype() const { return pages.dtype; }
@@ -51,6 +57,7 @@ struct PagedCache {
   int64_t heads;
   int64_t page_size;
   int64_t width;
+  int64_t row_bytes;
   int64_t row_stride;  ///< In bytes.
 };
 
@@ -74,6 +81,7 @@ struct MapSlotsParams {
   IntegerTable page_table;
   Integers query_starts;
   int64_t page_size;
+  int64_t page_limit;  ///< Slots of pages from here on do not fit in `slots`.
 
   [[nodiscard]] TILEWRIGHT_INLINE int64_t slot_of(int64_t request, int64_t position) const {
     const int64_t page = position < 0 ? -1 : page_table(request, position / page_size);

@@ -23,8 +23,8 @@ void gather_packed_rows(const Tensor& out, const Tensor& packed, const Tensor& i
   checks.input("indices", indices).integer().shape(std::span(out.shape).first(out.rank - 1));
   const Device device = checks.finish();
   const GatherPackedRowsParams params{
-      .out = Rows(out), .packed = packed, .indices = Integers(indices)};
-  if (device.kind == DeviceKind::kCpu) checks.below("indices", params.indices, packed.size(0));
+      .out = Rows(out), .packed = packed, .indices = IntegerGrid(indices)};
+  if (device.kind == DeviceKind::kCpu) checks.below("indices", indices, packed.size(0));
   if (out.numel() > 0) launch(device, params);
 }
 

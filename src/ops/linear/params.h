@@ -15,7 +15,7 @@ struct GatherPackedRowsParams {
   static constexpr const char* kName = "gather_packed_rows";
   Rows out;
   Tensor packed;
-  Integers indices;
+  IntegerGrid indices;
 };
 
 struct LinearParams {

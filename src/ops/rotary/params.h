@@ -15,8 +15,8 @@ struct RotaryParams {
   static constexpr const char* kName = "rotary";
   RotaryHeads query;
   RotaryHeads key;
-  Integers positions;
-  Integers position_offsets;
+  IntegerGrid positions;
+  IntegerGrid position_offsets;
   Rows cos_sin;
   int64_t pairs;  ///< Rotated in each head.
   int64_t channel_offset;

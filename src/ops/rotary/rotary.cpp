@@ -68,8 +68,8 @@ void rotary(const Tensor& query, const Tensor& key, const Tensor& positions, con
 
   const RotaryParams params{.query = check_heads(checks, "query", query, positions, head_size),
                             .key = check_heads(checks, "key", key, positions, head_size),
-                            .positions = Integers(positions),
-                            .position_offsets = Integers(offsets),
+                            .positions = IntegerGrid(positions),
+                            .position_offsets = IntegerGrid(offsets),
                             .cos_sin = Rows(cos_sin),
                             .pairs = rotated / 2,
                             .channel_offset = options.channel_offset,

@@ -1,8 +1,17 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+
 #include "formats/floats.h"
 
 namespace tilewright {
+
+// The values that options may have.
+TILEWRIGHT_INLINE bool is_finite(float value) { return std::isfinite(value); }
+TILEWRIGHT_INLINE bool is_temperature(float value) { return value >= 0 && is_finite(value); }
+TILEWRIGHT_INLINE bool is_divisor(float value) { return value > 0 && is_finite(value); }
+TILEWRIGHT_INLINE bool is_share(float value) { return value >= 0 && value <= 1; }
 
 /// One request's filter. The defaults keep every token.
 struct Filter {
@@ -10,6 +19,25 @@ struct Filter {
   float min_p = 0.0F;
   int64_t top_k = 0;
   float top_p = 1.0F;
+  bool rank_ties = false;
+
+  /// Bounded, so that neither 0 nor -inf times it is NaN.
+  [[nodiscard]] TILEWRIGHT_INLINE float log2_per_logit() const {
+    return std::clamp(kLog2E / temperature, 1e-30F, 1e30F);
+  }
+};
+
+/// One request's penalties.
+struct Penalty {
+  float repetition;
+  float frequency;
+  float presence;
+
+  /// For a token that the request has seen, and has generated `count` times.
+  [[nodiscard]] TILEWRIGHT_INLINE float applied_to(float logit, int count) const {
+    const float repeated = logit > 0 ? logit / repetition : logit * repetition;
+    return repeated - (count > 0 ? frequency * static_cast<float>(count) + presence : 0.0F);
+  }
 };
 
 struct FilteredLogits {
@@ -19,12 +47,14 @@ struct FilteredLogits {
   Floats min_p;
   Integers top_k;
   Floats top_p;
+  bool rank_ties;
 
   [[nodiscard]] TILEWRIGHT_INLINE Filter filter_of(int64_t request) const {
     return {.temperature = temperature.value_or(request, 1.0F),
             .min_p = min_p.value_or(request, 0.0F),
             .top_k = top_k ? top_k[request] : 0,
-            .top_p = top_p.value_or(request, 1.0F)};
+            .top_p = top_p.value_or(request, 1.0F),
+            .rank_ties = rank_ties};
   }
 };
 
@@ -51,6 +81,12 @@ struct ApplyPenaltiesParams {
   Floats repetition;
   Floats frequency;
   Floats presence;
+
+  [[nodiscard]] TILEWRIGHT_INLINE Penalty penalty_of(int64_t request) const {
+    return {.repetition = repetition.value_or(request, 1.0F),
+            .frequency = frequency.value_or(request, 0.0F),
+            .presence = presence.value_or(request, 0.0F)};
+  }
 };
 
 }  // namespace tilewright

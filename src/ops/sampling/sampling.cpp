@@ -1,7 +1,5 @@
 #include "tilewright/sampling.h"
 
-#include <cmath>
-
 #include "core/checks.h"
 #include "ops/launch.h"
 #include "ops/sampling/params.h"
@@ -37,21 +35,19 @@ FilteredLogits declare_filter(Checks& checks, const Tensor& logits, const Filter
           .temperature = Floats(options.temperature),
           .min_p = Floats(options.min_p),
           .top_k = Integers(options.top_k),
-          .top_p = Floats(options.top_p)};
+          .top_p = Floats(options.top_p),
+          .rank_ties = options.rank_ties};
 }
 
 void check_filter_values(const Checks& checks, const FilteredLogits& logits) {
-  const auto is_share = [](float value) { return value >= 0 && value <= 1; };
   check_values(checks, "temperature", logits.temperature, "be finite and 0 or more",
-               [](float value) { return value >= 0 && std::isfinite(value); });
+               is_temperature);
   check_values(checks, "min_p", logits.min_p, "be 0 to 1", is_share);
   check_values(checks, "top_p", logits.top_p, "be 0 to 1", is_share);
 }
 
 void check_penalty_values(const Checks& checks, const ApplyPenaltiesParams& params) {
-  const auto is_finite = [](float value) { return std::isfinite(value); };
-  check_values(checks, "repetition", params.repetition, "be positive and finite",
-               [](float value) { return value > 0 && std::isfinite(value); });
+  check_values(checks, "repetition", params.repetition, "be positive and finite", is_divisor);
   check_values(checks, "frequency", params.frequency, "be finite", is_finite);
   check_values(checks, "presence", params.presence, "be finite", is_finite);
 }
@@ -105,8 +101,8 @@ void apply_penalties(const Tensor& logits, const Tensor& generated_tokens,
                                     .frequency = Floats(options.frequency),
                                     .presence = Floats(options.presence)};
   if (device.kind == DeviceKind::kCpu) {
-    checks.below("generated_tokens", Integers(generated_tokens), params.vocabulary);
-    checks.below("prompt_tokens", Integers(options.prompt_tokens), params.vocabulary);
+    checks.below("generated_tokens", generated_tokens, params.vocabulary);
+    checks.below("prompt_tokens", options.prompt_tokens, params.vocabulary);
     check_penalty_values(checks, params);
   }
   if (requests > 0) launch(device, params);

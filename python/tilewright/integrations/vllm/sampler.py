@@ -56,7 +56,7 @@ class Sampler(CPUSampler):
             getattr(states, name).index_select(0, expanded_idx_mapping)
             for name in ("seeds", "temperature", "min_p", "top_k", "top_p")
         )
-        filters = {"min_p": min_p, "top_k": top_k, "top_p": top_p}
+        filters = {"min_p": min_p, "top_k": top_k, "top_p": top_p, "rank_ties": True}
         tokens = torch.empty_like(seeds)
         ops.sample(tokens, logits, seeds, pos, temperature=temperature, **filters)
 

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "cpu/dispatch.h"
+#include "cpu/nvfp4.h"
 #include "cpu/subnormals.h"
 #include "cpu/threads.h"
 #include "ops/attention/cpu/softmax.h"
@@ -175,7 +176,7 @@ class TaskRunner {
                            .sums = scores,
                            .sums_stride = kScoresStride},
                           columns);
-    const float scale = params_.scale * params_.keys.scale * context_.multiplier.gain;
+    const float scale = params_.logit_scale() * context_.multiplier.gain;
     for_each_row(rows, [&](int64_t row, int64_t token, int64_t head) {
       const Range visible = request_.keys_seen_by({token, token + 1}).within(keys);
       const LogitRule rule = {
@@ -227,12 +228,20 @@ class TaskRunner {
     if (sink > state.max) state.raise(sink, sums, context_.sums_width);
     const float weight =
         sum_of(state.weight) + (sink == -kInfinity ? 0.0F : std::exp2(sink - state.max));
-    const float scale = params_.values.scale * context_.multiplier.gain;
-    narrow(params_.out.at(token, head), params_.out.dtype, sums, params_.values.width,
-           weight == 0 ? 0.0F : scale / weight);
+    const float factor =
+        weight == 0 ? 0.0F : params_.result_scale() * context_.multiplier.gain / weight;
+    const int64_t width = params_.values.width;
+    std::byte* const out = params_.out.at(token, head);
+    if (const BlockScales& scales = params_.block_scales) {
+      for (int64_t i = 0; i < width; i += kNvfp4Block) {
+        scales.at(token, (head * width + i) / kNvfp4Block) =
+            encode_nvfp4_block(out + i / 2, sums + i, factor, scales.global_scale);
+      }
+    } else {
+      narrow(out, params_.out.dtype, sums, width, factor);
+    }
     if (params_.log_sum_exp.data != nullptr) {
-      *reinterpret_cast<float*>(params_.log_sum_exp.at(token, head)) =
-          state.max / kLog2E + std::log(weight);
+      params_.store_log_sum(token, head, state.max + std::log2(weight));
     }
   }
 

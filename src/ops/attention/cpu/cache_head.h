@@ -7,11 +7,11 @@ namespace tilewright::cpu {
 
 class CacheHead {
  public:
-  CacheHead(const PagedCache& cache, const IntegerTable& page_table, const AttentionTask& task)
-      : cache_(cache), page_table_(page_table), request_(task.request), head_(task.kv_head) {}
+  CacheHead(const PagedCache& cache, const Integers& pages, int64_t head)
+      : cache_(cache), pages_(pages), head_(head) {}
 
   [[nodiscard]] const PagedCache& cache() const { return cache_; }
-  [[nodiscard]] int64_t row_bytes() const { return cache_.width * size_of(cache_.dtype()); }
+  [[nodiscard]] int64_t row_bytes() const { return cache_.row_bytes; }
   [[nodiscard]] bool rows_touch() const { return cache_.row_stride == row_bytes(); }
 
   /// Consecutive keys in one page.
@@ -26,7 +26,7 @@ class CacheHead {
     const int64_t offset = keys.begin % cache_.page_size;
     return {.keys = keys.within({0, keys.begin - offset + cache_.page_size}),
             .offset = offset,
-            .page = cache_.row(page_table_(request_, keys.begin / cache_.page_size), head_, 0)};
+            .page = cache_.row(pages_[keys.begin / cache_.page_size], head_, 0)};
   }
 
   template <class Visit>
@@ -40,8 +40,7 @@ class CacheHead {
 
  private:
   const PagedCache& cache_;
-  const IntegerTable& page_table_;
-  int64_t request_;
+  Integers pages_;
   int64_t head_;
 };
 

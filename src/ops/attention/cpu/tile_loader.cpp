@@ -54,8 +54,8 @@ int64_t TileLoader::scratch_bytes(const PagedAttentionParams& params,
 
 TileLoader::TileLoader(const PagedAttentionParams& params, const AttentionTask& task,
                        const Multiplier& multiplier, bool shared, std::byte* scratch)
-    : key_head_(params.keys, params.page_table, task),
-      value_head_(params.values, params.page_table, task),
+    : key_head_(params.keys, params.pages_of(task.request), task.kv_head),
+      value_head_(params.values, params.pages_of(task.request), task.kv_head),
       stored_(multiplier),
       active_(shared && multiplier.decoded != nullptr ? *multiplier.decoded : multiplier),
       shared_(shared),

@@ -40,17 +40,10 @@ ChannelRows stored_rows(const PagedCache& cache, const HeadRows& source, const T
   for (int64_t i = 0; i < run.count; ++i) {
     rows[i] = source.at(run.first_token + i, run.head);
     if (source.dtype == cache.dtype()) continue;
-    std::byte* target = scratch + i * cache.width * size_of(cache.dtype());
-    const auto convert = [&]<class Target>() {
+    std::byte* target = scratch + i * cache.row_bytes;
+    visit_float_or_float8(cache.dtype(), [&]<class Target>() {
       convert_as<Target>(target, rows[i], source.dtype, cache.width, cache.scale);
-    };
-    if (cache.dtype() == DType::kFloat8E4M3) {
-      convert.operator()<Float8E4M3>();
-    } else if (cache.dtype() == DType::kFloat8E5M2) {
-      convert.operator()<Float8E5M2>();
-    } else {
-      visit_float(cache.dtype(), convert);
-    }
+    });
     rows[i] = target;
   }
   return rows;
@@ -58,8 +51,7 @@ ChannelRows stored_rows(const PagedCache& cache, const HeadRows& source, const T
 
 void write_rows(const PagedCache& cache, const TokenRun& run, const ChannelRows& rows) {
   for (int64_t i = 0; i < run.count; ++i) {
-    std::copy_n(rows[i], cache.width * size_of(cache.dtype()),
-                cache.row(run.page, run.head, run.offset + i));
+    std::copy_n(rows[i], cache.row_bytes, cache.row(run.page, run.head, run.offset + i));
   }
 }
 

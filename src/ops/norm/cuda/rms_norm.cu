@@ -3,169 +3,179 @@
 #include <algorithm>
 #include <bit>
 
-#include "cuda/launch.cuh"
-#include "formats/floats.h"
+#include "cuda/chunk.cuh"
+#include "cuda/warp.cuh"
 #include "ops/norm/params.h"
 
 namespace tilewright::cuda {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kMinThreads = 128;
-constexpr int kMaxThreads = 512;
+constexpr int kMaxThreads = 1024;
+constexpr int kKept =
+    2;  // Chunks for each thread. The rest of a longer row is read again, from L2.
 
-template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Chunk {
-  T values[kCount];
-};
-
-/// What a kernel is compiled for. The plain form has a weight, and neither a residual nor a bias.
-template <class InType, class OutType, int kChunkSize, bool kPlainForm>
-struct Config {
-  using In = InType;
-  using Out = OutType;
-  static constexpr int kCount = kChunkSize;
-  static constexpr bool kPlain = kPlainForm;
-  /// Per thread: enough loads in flight to cover memory's latency. The rest of a longer row is
-  /// read again, from L2.
-  static constexpr int kKeptChunks = kPlain ? 4 : 2;
+enum class Form : std::uint8_t {
+  kPlain,     ///< Whole, aligned chunks, with a weight and no bias.
+  kResidual,  ///< The same, with a residual.
+  kAny,
 };
 
 // Every thread gets the sum over threadIdx.x, added in a fixed order.
-__device__ float row_sum(float value) {
+TILEWRIGHT_DEVICE float row_sum(float value) {
   __shared__ float warp_sums[kMaxThreads / kWarp];
-  const auto sum_over = [](unsigned lanes, float sum) {
-    for (unsigned distance = lanes / 2; distance > 0; distance /= 2) {
-      sum += __shfl_xor_sync(~0U, sum, distance);
-    }
-    return sum;
-  };
-  if (blockDim.x <= kWarp) return sum_over(blockDim.x, value);
+  if (blockDim.x <= kWarp) return sum_over(value, blockDim.x);
   const unsigned warps = blockDim.x / kWarp;
   float* const own = warp_sums + threadIdx.y * warps;
-  value = sum_over(kWarp, value);
+  value = sum_over(value);
   if (threadIdx.x % kWarp == 0) own[threadIdx.x / kWarp] = value;
   __syncthreads();
-  return sum_over(warps, own[threadIdx.x & (warps - 1)]);
+  return sum_over(own[threadIdx.x & (warps - 1)], warps);
 }
 
 /// One row's operands.
-template <class C>
+template <class In, class Out, Form kForm>
 class Row {
  public:
-  using In = typename C::In;
-  using Out = typename C::Out;
-  using Values = Chunk<In, C::kCount>;
-  using Results = Chunk<Out, C::kCount>;
+  static constexpr int kCount = kPerVector<In>;
+  using Stored = Chunk<In, kCount>;
 
-  __device__ Row(const RmsNormParams& params, int64_t row)
+  struct Terms {
+    Stored x;
+    Stored residual;
+  };
+
+  TILEWRIGHT_DEVICE Row(const RmsNormParams& params, int64_t row)
       : params_(params),
-        x_(params.x.row<Values>(row)),
-        out_(params.out.row<Results>(row)),
-        residual_(!C::kPlain && params.residual ? params.residual.row<Values>(row) : nullptr),
-        sum_(!C::kPlain && params.residual_out ? params.residual_out.row<Values>(row) : nullptr) {}
+        adds_(kForm == Form::kAny ? static_cast<bool>(params.residual) : kForm == Form::kResidual),
+        x_(params.x.row<In>(row)),
+        out_(params.out.row<Out>(row)),
+        residual_(adds_ ? params.residual.row<In>(row) : nullptr),
+        sum_(adds_ && params.residual_out ? params.residual_out.row<In>(row) : nullptr) {}
 
-  __device__ Values read(int64_t chunk) const {
-    Values z = x_[chunk];
-    if (residual_ == nullptr) return z;
-    const Values other = residual_[chunk];
-    for (int i = 0; i < C::kCount; ++i) {
-      z.values[i] = In(fmaf(float(other.values[i]), params_.residual_scale, float(z.values[i])));
-    }
-    return z;
+  TILEWRIGHT_DEVICE Terms read(int64_t column) const {
+    return {load(x_, column), adds_ ? load(residual_, column) : Stored{}};
   }
 
-  __device__ void write(int64_t chunk, const Values& z, float rstd) const {
-    if (sum_ != nullptr) sum_[chunk] = z;
-    const bool weighted = C::kPlain || params_.weight != nullptr;
-    const bool biased = !C::kPlain && params_.bias != nullptr;
-    const Values factors = weighted ? static_cast<const Values*>(params_.weight)[chunk] : Values{};
-    const Values terms = biased ? static_cast<const Values*>(params_.bias)[chunk] : Values{};
+  TILEWRIGHT_DEVICE Stored add(const Terms& terms) const {
+    if (!adds_) return terms.x;
+    const auto x = decode(terms.x);
+    const auto residual = decode(terms.residual);
+    return encode<In>(
+        generate<kCount>([&](int i) { return fmaf(residual[i], params_.residual_scale, x[i]); }));
+  }
+
+  TILEWRIGHT_DEVICE void write(int64_t column, const Stored& sum, float rstd) const {
+    const bool weighted = kForm != Form::kAny || params_.weight != nullptr;
+    const bool biased = kForm == Form::kAny && params_.bias != nullptr;
+    const auto weight = decode(weighted ? load(params_.weight, column) : Stored{});
+    const auto bias = decode(biased ? load(params_.bias, column) : Stored{});
     const float offset = params_.weight_offset + (weighted ? 0.0F : 1.0F);
-    Results results;
-    for (int i = 0; i < C::kCount; ++i) {
-      results.values[i] = Out(fmaf(float(z.values[i]) * rstd, float(factors.values[i]) + offset,
-                                   float(terms.values[i])));
-    }
-    out_[chunk] = results;
+    const auto z = decode(sum);
+    const auto results =
+        generate<kCount>([&](int i) { return fmaf(z[i] * rstd, weight[i] + offset, bias[i]); });
+    if (sum_ != nullptr) store_chunk(sum_ + column, sum, count_from(column));
+    store_chunk(out_ + column, encode<Out>(results), count_from(column));
   }
 
  private:
+  TILEWRIGHT_DEVICE auto count_from(int64_t column) const {
+    if constexpr (kForm == Form::kAny) {
+      return params_.width - column;
+    } else {
+      return Whole{};
+    }
+  }
+
+  TILEWRIGHT_DEVICE Stored load(const void* source, int64_t column) const {
+    return load_chunk<kCount>(static_cast<const In*>(source) + column, count_from(column));
+  }
+
   const RmsNormParams& params_;
-  const Values* x_;
-  Results* out_;
-  const Values* residual_;
-  Values* sum_;
+  bool adds_;
+  const In* x_;
+  Out* out_;
+  const In* residual_;
+  In* sum_;
 };
 
-template <class Values>
-__device__ float add_squares(float sum, const Values& z) {
-  for (const auto value : z.values) sum = fmaf(float(value), float(value), sum);
+template <class Stored>
+TILEWRIGHT_DEVICE float add_squares(float sum, const Stored& chunk) {
+  const auto values = decode(chunk);
+  for (const float value : values.values) sum = fmaf(value, value, sum);
   return sum;
 }
 
-template <class C>
+template <class In, class Out, Form kForm>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     normalize_rows(const __grid_constant__ RmsNormParams params) {
-  // Threads past the last row still take part in the sums, with no chunks.
-  const int64_t index = static_cast<int64_t>(blockIdx.x) * blockDim.y + threadIdx.y;
-  const int64_t chunks = index < params.x.count() ? params.width / C::kCount : 0;
-  const Row<C> row(params, index);
+  using Operands = Row<In, Out, kForm>;
+  // Threads past the last row still take part in the sums, with no columns.
+  const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  const int64_t width = index < params.x.count() ? params.width : 0;
+  const Operands row(params, index);
+  const unsigned first = threadIdx.x * Operands::kCount;
+  const unsigned step = blockDim.x * Operands::kCount;
   const auto for_each_kept = [&](const auto& visit) {
 #pragma unroll
-    for (int i = 0; i < C::kKeptChunks; ++i) {
-      const unsigned chunk = threadIdx.x + i * blockDim.x;
-      if (chunk < chunks) visit(i, chunk);
+    for (int i = 0; i < kKept; ++i) {
+      if (first + i * step < width) visit(i, first + i * step);
     }
   };
   const auto for_each_other = [&](const auto& visit) {
 #pragma unroll 1
-    for (int64_t i = threadIdx.x + C::kKeptChunks * blockDim.x; i < chunks; i += blockDim.x)
-      visit(i);
+    for (int64_t column = first + kKept * step; column < width; column += step) {
+      visit(column, row.add(row.read(column)));
+    }
   };
+  await_inputs();
 
-  typename Row<C>::Values kept[C::kKeptChunks] = {};
-  for_each_kept([&](int i, unsigned chunk) { kept[i] = row.read(chunk); });
   float squares = 0;
-  for (const auto& z : kept) squares = add_squares(squares, z);
-  for_each_other([&](int64_t chunk) { squares = add_squares(squares, row.read(chunk)); });
+  for_each_other([&](int64_t, const auto& z) { squares = add_squares(squares, z); });
+  typename Operands::Terms terms[kKept] = {};
+  typename Operands::Stored kept[kKept];
+  for_each_kept([&](int i, unsigned column) { terms[i] = row.read(column); });
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) {
+    kept[i] = row.add(terms[i]);
+    squares = add_squares(squares, kept[i]);
+    pin(kept[i].words);  // Or the compiler keeps the widened values, and fewer blocks fit.
+  }
 
-  const float rstd = 1.0F / sqrtf(row_sum(squares) / float(params.width) + params.eps);
-  if (params.rstd && threadIdx.x == 0 && chunks > 0) *params.rstd.row<float>(index) = rstd;
-  for_each_kept([&](int i, unsigned chunk) { row.write(chunk, kept[i], rstd); });
-  for_each_other([&](int64_t chunk) { row.write(chunk, row.read(chunk), rstd); });
+  const float rstd = rsqrtf(row_sum(squares) / static_cast<float>(params.width) + params.eps);
+  for_each_kept([&](int i, unsigned column) { row.write(column, kept[i], rstd); });
+  for_each_other([&](int64_t column, const auto& z) { row.write(column, z, rstd); });
+  if (params.rstd && threadIdx.x == 0 && width > 0) *params.rstd.row<float>(index) = rstd;
 }
 
-template <class C>
+template <class In, class Out, Form kForm>
 void launch_as(const RmsNormParams& params, cudaStream_t stream) {
-  const unsigned threads = std::bit_ceil<unsigned>(
-      std::min<int64_t>(ceil_div(params.width / C::kCount, C::kKeptChunks), kMaxThreads));
-  const dim3 block(threads, ceil_div(kMinThreads, threads));
-  normalize_rows<C><<<ceil_div(params.x.count(), block.y), block, 0, stream>>>(params);
+  const unsigned across = std::bit_ceil<unsigned>(
+      std::min<int64_t>(ceil_div(params.width, kKept * kPerVector<In>), kMaxThreads));
+  const dim3 threads(across, ceil_div(kMinThreads, across));
+  launch_kernel(normalize_rows<In, Out, kForm>,
+                {.blocks = ceil_div(params.x.count(), threads.y), .threads = threads}, stream,
+                params);
 }
 
-template <class T, class Out>
+template <class In, class Out>
 void launch_for(const RmsNormParams& params, cudaStream_t stream) {
-  constexpr int kBytes = 16;
-  const auto aligned = [](const void* data) {
-    return reinterpret_cast<std::uintptr_t>(data) % kBytes == 0;
-  };
-  const bool vectors = params.width * sizeof(T) % kBytes == 0 && params.x.aligned_to(kBytes) &&
-                       params.out.aligned_to(kBytes / sizeof(T) * sizeof(Out)) &&
-                       params.residual.aligned_to(kBytes) &&
-                       params.residual_out.aligned_to(kBytes) && aligned(params.weight) &&
-                       aligned(params.bias);
-  if (!vectors) {
-    launch_as<Config<T, Out, 1, false>>(params, stream);
-  } else if (params.weight != nullptr && params.bias == nullptr && !params.residual) {
-    launch_as<Config<T, Out, kBytes / sizeof(T), true>>(params, stream);
+  const bool whole = params.width % kPerVector<In> == 0 && params.x.aligned_to(kVectorBytes) &&
+                     params.out.aligned_to(kPerVector<In> * sizeof(Out)) &&
+                     params.residual.aligned_to(kVectorBytes) &&
+                     params.residual_out.aligned_to(kVectorBytes) &&
+                     reinterpret_cast<std::uintptr_t>(params.weight) % kVectorBytes == 0;
+  if (!whole || params.weight == nullptr || params.bias != nullptr) {
+    launch_as<In, Out, Form::kAny>(params, stream);
+  } else if (params.residual) {
+    launch_as<In, Out, Form::kResidual>(params, stream);
   } else {
-    launch_as<Config<T, Out, kBytes / sizeof(T), false>>(params, stream);
+    launch_as<In, Out, Form::kPlain>(params, stream);
   }
 }
 
 void launch(const RmsNormParams& params, cudaStream_t stream) {
-  params.visit_types([&]<class T, class Out>() { launch_for<T, Out>(params, stream); });
+  params.visit_types([&]<class In, class Out>() { launch_for<In, Out>(params, stream); });
 }
 
 }  // namespace

@@ -51,11 +51,18 @@ class FilteredRow {
       ties_ = {first, first + 1};
       return;
     }
-    // Bounded, so that neither 0 nor -inf times it is NaN.
-    log2_per_logit_ = std::clamp(kLog2E / filter.temperature, 1e-30F, 1e30F);
+    log2_per_logit_ = filter.log2_per_logit();
     if (filter.min_p > 0) threshold_ = logit_with_weight(filter.min_p);
-    if (filter.top_k > 0 && filter.top_k < vocabulary_) keep_top_k(filter.top_k);
-    if (filter.top_p < 1) keep_top_p(filter.top_p);
+    Selection cut{};
+    if (filter.top_k > 0 && filter.top_k < vocabulary_) cut = keep_top_k(filter.top_k);
+    if (!filter.rank_ties) cut.ties_within_budget = 0;
+    if (filter.top_p < 1) cut = keep_top_p(filter.top_p, cut.ties_within_budget);
+    if (cut.ties_within_budget == 0) return;
+    if (filter.rank_ties) {
+      ties_.end = index_of_tie(cut.ties - cut.ties_within_budget);
+    } else {
+      ties_.begin = index_of_tie(cut.ties_within_budget);
+    }
   }
 
   /// Writes the logits, with -inf for those dropped. `out` may be the logits.
@@ -166,34 +173,38 @@ class FilteredRow {
     return list;
   }
 
-  void raise_to_kth_largest(ValueList list, int64_t k) {
-    if (list.count <= k) return;
-    threshold_ = select(list, spare_, static_cast<double>(list.count - k), std::nanf(""),
-                        [](F32 /*logits*/) { return splat(1.0F); })
-                     .value;
+  Selection raise_to_kth_largest(ValueList list, int64_t k) {
+    if (list.count <= k) return {};
+    const Selection cut = select(list, spare_, static_cast<double>(list.count - k), std::nanf(""),
+                                 [](F32 /*logits*/) { return splat(1.0F); });
+    threshold_ = cut.value;
+    return cut;
   }
 
-  void keep_top_k(int64_t k) {
+  Selection keep_top_k(int64_t k) {
     ValueList peaks{values_};
     for (int64_t block = 0; block < blocks_; ++block) {
       peaks.append(peaks_[block], reaching_threshold(peaks_[block]));
     }
     raise_to_kth_largest(peaks, k);
-    raise_to_kth_largest(gather(), k);
+    return raise_to_kth_largest(gather(), k);
   }
 
-  void keep_top_p(float p) {
+  // `dropped` of the logits equal to the threshold are already out.
+  Selection keep_top_p(float p, int64_t dropped) {
     const ValueList list = gather();
     const double total = sum_terms(list.count, [&](int64_t i, auto lanes) {
       return fill_rest(weight_of(load(list.values + i, lanes)), lanes, 0.0F);
     });
-    const double budget = (1.0 - p) * total;
+    const double gone = static_cast<double>(dropped) * weight_of(splat(threshold_))[0];
+    const double budget = (1.0 - p) * (total - gone) + gone;
     // Tokens under an even share of the budget all fit in it. In real logits that is nearly all.
     const float surely_dropped = logit_with_weight(budget / static_cast<double>(list.count));
-    const Selection cut =
+    Selection cut =
         select(list, spare_, budget, surely_dropped, [&](F32 logits) { return weight_of(logits); });
+    if (cut.value == threshold_) cut.ties_within_budget = std::max(cut.ties_within_budget, dropped);
     threshold_ = cut.value;
-    if (cut.ties_within_budget > 0) ties_.begin = index_of_tie(cut.ties_within_budget);
+    return cut;
   }
 
   // The token that has `rank` others equal to the threshold before it.

@@ -23,9 +23,7 @@ void for_each_token(const IntegerTable& tokens, int64_t request, const Visit& vi
 template <class T>
 void penalize(const ApplyPenaltiesParams& params, int64_t request, int* counts) {
   T* const logits = params.logits.row<T>(request);
-  const float repetition = params.repetition.value_or(request, 1.0F);
-  const float frequency = params.frequency.value_or(request, 0.0F);
-  const float presence = params.presence.value_or(request, 0.0F);
+  const Penalty penalty = params.penalty_of(request);
   const auto for_each_seen = [&](const auto& visit) {
     for_each_token(params.prompt_tokens, request, visit);
     for_each_token(params.generated_tokens, request, visit);
@@ -36,10 +34,7 @@ void penalize(const ApplyPenaltiesParams& params, int64_t request, int* counts) 
   for_each_seen([&](int64_t token) {
     const int count = std::exchange(counts[token], kAlreadyPenalized);
     if (count == kAlreadyPenalized) return;
-    const auto logit = static_cast<float>(logits[token]);
-    const float repeated = logit > 0 ? logit / repetition : logit * repetition;
-    const float penalty = count > 0 ? frequency * static_cast<float>(count) + presence : 0.0F;
-    logits[token] = static_cast<T>(repeated - penalty);
+    logits[token] = static_cast<T>(penalty.applied_to(static_cast<float>(logits[token]), count));
   });
 }
 

@@ -39,7 +39,8 @@ TILEWRIGHT_INLINE double sum_terms(int64_t count, const Term& term) {
 /// The point in ascending order at which a budget of weight runs out.
 struct Selection {
   float value;
-  int64_t ties_within_budget;  ///< Fewer than there are entries equal to `value`.
+  int64_t ties;                ///< Entries equal to `value`.
+  int64_t ties_within_budget;  ///< Fewer than all.
 };
 
 inline float median_of_three(const ValueList& list, std::uint64_t round) {
@@ -78,7 +79,8 @@ template <class WeightOf>
       list = higher;
     } else {
       const auto most = static_cast<double>(ties - 1);
-      return {pivot[0], static_cast<int64_t>(left >= most * tie_weight ? most : left / tie_weight)};
+      return {pivot[0], ties,
+              static_cast<int64_t>(left >= most * tie_weight ? most : left / tie_weight)};
     }
   }
 }

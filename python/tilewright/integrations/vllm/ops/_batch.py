@@ -47,8 +47,11 @@ def compute_slot_mapping_cpu(
 ) -> None:
     out.fill_(padding)
     if enabled:
-        pages = table.index_select(0, slots)
-        ops.map_slots(out, positions, pages, starts[: len(slots) + 1], page_size)
+        starts = starts[: len(slots) + 1]
+        if (slots.numpy() < 0).any():  # A dummy request's tokens get no slots.
+            dummy = (slots < 0).repeat_interleave(starts.diff())
+            positions = positions[: len(dummy)].masked_fill(dummy, -1)
+        ops.map_slots(out, positions, table[slots], starts, page_size)
 
 
 @KERNELS.op(

@@ -12,13 +12,15 @@ KERNELS = Table()
 
 def _draw(logits: Tensor, seeds: Tensor, steps: Tensor, temperature: Tensor | None) -> Tensor:
     tokens = torch.empty(len(logits), dtype=torch.int64)
-    ops.sample(tokens, logits, seeds, steps, temperature=temperature)
+    dense = logits if logits.stride(-1) == 1 else logits.contiguous()
+    ops.sample(tokens, dense, seeds, steps, temperature=temperature)
     return tokens
 
 
 @KERNELS.op("(Tensor! logits, Tensor? k, Tensor? p) -> ()")
 def cpu_topk_topp_exact(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
-    ops.filter_logits(logits, logits, top_k=k, top_p=p)
+    share = None if p is None else p.clamp(max=1)  # Above 1 is off.
+    ops.filter_logits(logits, logits, top_k=k, top_p=share, rank_ties=True)
 
 
 @KERNELS.op("(Tensor logits) -> Tensor")

@@ -1,0 +1,104 @@
+// Barriers in shared memory, and the ring of buffers that producers and consumers share by them.
+#pragma once
+
+#include "cuda/warp.cuh"
+
+namespace tilewright::cuda {
+
+TILEWRIGHT_DEVICE unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+/// True in one lane of the warp, in a way that lets the compiler use uniform registers.
+TILEWRIGHT_DEVICE bool elect_lane() {
+  unsigned elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+/// Shows this thread's writes to shared memory to the copy engine and the tensor cores.
+TILEWRIGHT_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Waits at the block's barrier number `id`, 1 to 15, until `kThreads` have come to it.
+template <int kThreads>
+TILEWRIGHT_DEVICE void sync_at(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+/// Counts towards that barrier without waiting.
+template <int kThreads>
+TILEWRIGHT_DEVICE void arrive_at(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+/// An mbarrier. A phase ends when enough warps have arrived, and the bytes they announced have too.
+class Barrier {
+ public:
+  TILEWRIGHT_DEVICE void initialize(int warps) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(warps) : "memory");
+  }
+
+  /// By a whole warp.
+  TILEWRIGHT_DEVICE void arrive() {
+    __syncwarp();
+    if (!elect_lane()) return;
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// By one lane, which asks the copy engine for `bytes`.
+  TILEWRIGHT_DEVICE void arrive_for(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  /// Holds the phase open until this thread's `copy_vector`s are done. It is not an arrival.
+  TILEWRIGHT_DEVICE void await_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// Waits for the end of `phase`. Phase -1 has ended from the start.
+  TILEWRIGHT_DEVICE void wait(unsigned phase) const {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(address()),
+        "r"(phase % 2)
+        : "memory");
+  }
+
+  [[nodiscard]] TILEWRIGHT_DEVICE unsigned address() const { return shared_address(&state_); }
+
+ private:
+  std::uint64_t state_;
+};
+
+/// Item n of a sequence passes through slot n % kSlots.
+template <int kSlots>
+class Ring {
+ public:
+  TILEWRIGHT_DEVICE void initialize(int producer_warps, int consumer_warps) {
+    for (Barrier& barrier : filled_) barrier.initialize(producer_warps);
+    for (Barrier& barrier : emptied_) barrier.initialize(consumer_warps);
+  }
+
+  TILEWRIGHT_DEVICE void wait_for_room(unsigned item) const {
+    emptied_[item % kSlots].wait(item / kSlots - 1);
+  }
+  /// Where producers arrive when they have done their part.
+  TILEWRIGHT_DEVICE Barrier& filled(unsigned item) { return filled_[item % kSlots]; }
+
+  TILEWRIGHT_DEVICE void wait_for(unsigned item) const {
+    filled_[item % kSlots].wait(item / kSlots);
+  }
+  TILEWRIGHT_DEVICE void release(unsigned item) { emptied_[item % kSlots].arrive(); }
+
+ private:
+  Barrier filled_[kSlots];
+  Barrier emptied_[kSlots];
+};
+
+}  // namespace tilewright::cuda

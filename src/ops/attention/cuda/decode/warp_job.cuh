@@ -1,0 +1,59 @@
+// What one warp of the decode kernel does: 8 rows against a run of keys.
+#pragma once
+
+#include "ops/attention/cuda/boxes.cuh"
+#include "ops/attention/cuda/output.cuh"
+
+namespace tilewright::cuda {
+
+inline constexpr int kWarpRows = 8;
+
+/// A row's result over some of its keys.
+template <int kWidth>
+struct alignas(kVectorBytes) PartialRow {
+  Chunk<float, kQuad> sums[kWidth / kQuad];
+  SoftmaxState state;
+};
+
+/// A warp's shared memory. An engine works in it, and leaves its rows at the start.
+struct WarpMemory {
+  static constexpr int kBarriers = 8;
+  void* data;
+  Barrier* barriers;
+};
+
+struct WarpJob {
+  CacheHead head;
+  int first_row;
+  int first_value;  ///< The first channel of the values to sum.
+
+  [[nodiscard]] TILEWRIGHT_DEVICE OnlineSoftmax<KeysDown> softmax() const {
+    return {head.batch, head.request, static_cast<int>(head.kv_head), first_row, head.needed};
+  }
+
+  [[nodiscard]] TILEWRIGHT_DEVICE const std::byte* query(int row) const {
+    const QueryRow own(head.batch, head.request, head.kv_head, first_row + row);
+    return head.batch.params.query.at(own.token, own.head);
+  }
+};
+
+/// Stores a warp's results. Lanes of a fragment row g hold channels in runs of `kRun`: runs g,
+/// g + 8 and so on, with a channel's sums for the lane's two rows side by side.
+template <int kRun, int kWidth>
+TILEWRIGHT_DEVICE void save_rows(PartialRow<kWidth>* rows, const OnlineSoftmax<KeysDown>& softmax,
+                                 const float (&sums)[kWidth / 4]) {
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    PartialRow<kWidth>& target = rows[KeysDown::lane_row(row)];
+    const SoftmaxState total = softmax.total(row);
+    if (fragment_row() == 0) target.state = total;
+#pragma unroll
+    for (int own = 0; own < kWidth / 8; own += kQuad) {
+      const int channel = (own / kRun * 8 + fragment_row()) * kRun + own % kRun;
+      target.sums[channel / kQuad] =
+          encode<float>(generate<kQuad>([&](int i) { return sums[2 * (own + i) + row]; }));
+    }
+  }
+}
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,56 @@
+"""A small case of each CUDA kernel. `tools/sanitize.sh` runs these under compute-sanitizer."""
+
+import pytest
+import torch
+
+from calls import called, each_op, example, on_gpu, tensors_of
+from harness import assert_same_bits
+from paged import Batch
+from tilewright import ops
+
+E4M3 = torch.float8_e4m3fn
+
+
+@each_op
+@pytest.mark.usefixtures("gpu")
+def test_agrees_with_the_cpu(op):
+    def arguments():  # Each back end has its own packed order.
+        return {name: value for name, value in example(op).items() if name != "layout"}
+
+    got, expected = called(op, on_gpu(arguments())), called(op, arguments())
+    if op == "pack_weight":
+        expected["packed"] = expected["weight"]
+    if op == "gather_packed_rows":
+        expected["out"] = expected["packed"][expected["indices"]]
+    for name, tensor in tensors_of(expected).items():
+        if tensor.dtype in (torch.bfloat16, torch.float32):
+            torch.testing.assert_close(got[name].cpu(), tensor, rtol=2**-6, atol=2**-7)
+        else:
+            assert_same_bits(got[name], tensor)
+
+
+@pytest.mark.parametrize("anywhere", ["cuda", "cuda_prefill"], indirect=True)
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype", "size", "page_size"),
+    [
+        (torch.bfloat16, None, 128, 16),
+        (torch.float16, None, 64, 5),
+        (torch.bfloat16, E4M3, 128, 16),
+        (torch.bfloat16, None, 256, 32),
+        (E4M3, None, 128, 16),
+    ],
+    ids=str,
+)
+def test_attention(anywhere, dtype, cache_dtype, size, page_size):
+    lengths = [(1, 700), (40, 1190), (70, 70)]
+    Batch(anywhere, lengths, (4, 2), (size, size), page_size, dtype, cache_dtype).check()
+
+
+@pytest.mark.usefixtures("gpu")
+def test_sampling_across_a_cluster():
+    logits, keys = (3 * torch.randn(2, 70001)).bfloat16(), torch.arange(2)
+    options = {"top_k": torch.tensor([500, 0]), "top_p": torch.tensor([0.8, 0.9])}
+    arguments = {"tokens": keys.clone(), "logits": logits, "seeds": keys, "steps": keys} | options
+    tokens = called("sample", on_gpu(arguments))["tokens"].cpu()
+    ops.filter_logits(logits, logits, **options)
+    assert logits[keys, tokens].isfinite().all()

@@ -1,0 +1,53 @@
+"""Bad values that only the GPU can see: nothing strays, and a later call names them."""
+
+import math
+
+import pytest
+import torch
+
+from calls import called, example, on_gpu, tensors_of
+from tilewright import runtime
+
+FAULTS = [
+    ("apply_penalties", "generated_tokens", 528, "token ids must be below"),
+    ("apply_penalties", "repetition", 0, "`repetition` must be positive"),
+    ("apply_penalties", "presence", math.inf, "must be finite"),
+    ("filter_logits", "top_p", 2, "`top_p` must be 0 to 1"),
+    ("gather_packed_rows", "indices", 2**40, "`indices` must be below"),
+    ("map_slots", "positions", 48, "`positions` must fall within"),
+    ("map_slots", "query_starts", 99, "`query_starts` must ascend"),
+    ("paged_attention", "key_counts", 65, "`key_counts` must be"),
+    ("paged_attention", "key_counts", -1, "`key_counts` must be"),
+    ("paged_attention", "page_table", 4, "`page_table` must name pages"),
+    ("paged_attention", "page_table", -1, "`page_table` must name pages"),
+    ("paged_attention", "query_starts", 99, "must ascend"),
+    ("rotary", "positions", 2**40, "`positions` must stay within"),
+    ("sample", "temperature", -1, "`temperature` must be finite and 0 or more"),
+    ("store_latent", "slots", 10, "`slots` must be below"),
+    ("write_kv_cache", "slots", 80, "`slots` must be below"),
+    ("write_latent_cache", "slots", 2**40, "`slots` must be below"),
+]
+
+
+@pytest.mark.parametrize(("op", "name", "value", "rule"), FAULTS)
+def test_the_next_call_reports_it_once_and_does_nothing_else(gpu, op, name, value, rule):
+    arguments = example(op)
+    arguments[name][-1] = value
+    called(op, arguments | {key: gpu.put(tensor) for key, tensor in tensors_of(arguments).items()})
+    later = on_gpu(example("activate"))
+    before = later["out"].clone()
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=f"^activate: an earlier call on the GPU .*{rule}.*, got"):
+        called("activate", later)
+    assert torch.equal(later["out"], before)
+    called("activate", later)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_asking_for_faults_gives_the_value():
+    arguments = example("write_kv_cache")
+    arguments["slots"][2] = 123456789012
+    called("write_kv_cache", on_gpu(arguments))
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=r"write_kv_cache: `slots` must .*, got 123456789012$"):
+        runtime.check_cuda_faults()

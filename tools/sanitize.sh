@@ -1,0 +1,11 @@
+#!/bin/bash
+# Runs small cases of every CUDA kernel under compute-sanitizer's memcheck and racecheck.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# Each tensor gets an allocation of its own, so that a stray access is outside all of them.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+for tool in ${1:-memcheck racecheck}; do
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=tilewright \
+    python -m pytest -q tests/gpu/test_every_kernel.py
+done
