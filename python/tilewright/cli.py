@@ -37,6 +37,26 @@ class DType(StrEnum):
     float32 = "float32"
 
 
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+DeviceOption = Annotated[Device, typer.Option(help="cuda is the first visible GPU.")]
+
+
+def _check_device(device: Device) -> None:
+    import torch
+
+    from tilewright import runtime
+
+    if device is Device.cuda:
+        if obstacle := runtime.cuda_obstacle():
+            raise ValueError(f"cannot use --device cuda: {obstacle}")
+        if not torch.cuda.is_available():
+            raise ValueError("cannot use --device cuda: this PyTorch cannot reach the GPU")
+
+
 def _require(package: str, extra: str) -> None:
     if find_spec(package) is None:
         raise ValueError(f"this needs {package}: install Tilewright with its [{extra}] extra")
@@ -64,6 +84,7 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if any.")] = True,
     dtype: Annotated[DType, typer.Option(help="auto is the checkpoint's.")] = DType.auto,
+    device: DeviceOption = Device.cpu,
     threads: Threads = None,
 ) -> None:
     """Stream a model's answer to PROMPT."""
@@ -83,9 +104,11 @@ def generate(
     from tilewright.integrations.transformers import generation, loading
 
     _use_threads(threads)
-    isa = runtime.active_isa()
+    _check_device(device)
+    on_cpu = f"{runtime.active_isa()}, threads: {runtime.thread_count()}"
+    back_end = on_cpu if device is Device.cpu else torch.cuda.get_device_name()
     sampling = generation.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
-    loaded, tokenizer = loading.load(model, dtype.value)
+    loaded, tokenizer = loading.load(model, dtype.value, device.value)
     tokens = generation.encode(tokenizer, prompt, chat)
 
     printer = TextStreamer(tokenizer, skip_special_tokens=True)
@@ -99,7 +122,7 @@ def generate(
     if len(times) > 2:
         rate = (len(times) - 2) / (times[-1] - times[1])
         parts.append(f"{len(times) - 1} new tokens at {rate:.1f} tokens/s")
-    print(f"[{', '.join(parts)}; {isa}, threads: {runtime.thread_count()}]", file=sys.stderr)
+    print(f"[{', '.join(parts)}; {back_end}]", file=sys.stderr)
 
 
 @app.command()
@@ -134,12 +157,13 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[FAMILY]...",
-            help="call, activation, norm, rotary, linear, attention, sampling or model. "
+            help="call, activation, norm, rotary, linear, attention, cache, sampling or model. "
             "By default, all.",
         ),
     ] = None,
     match: Annotated[str, typer.Option(help="Run only cases whose name contains this.")] = "",
     dtype: Annotated[DType, typer.Option(help="auto is bfloat16.")] = DType.auto,
+    device: DeviceOption = Device.cpu,
     rounds: Annotated[int, typer.Option(min=1, help="Interleaved rounds for each case.")] = 9,
     compile_peers: Annotated[
         bool, typer.Option("--compile/--no-compile", help="Add torch.compile as a peer.")
@@ -157,8 +181,9 @@ def bench(
     from tilewright.bench import main as harness
 
     _use_threads(threads)
+    _check_device(device)
     name = "bfloat16" if dtype is DType.auto else dtype.value
-    harness.run(families or [], match, name, rounds, compile_peers, json, plot)
+    harness.run(families or [], match, name, device.value, rounds, compile_peers, json, plot)
 
 
 def main() -> None:

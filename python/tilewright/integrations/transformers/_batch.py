@@ -1,5 +1,7 @@
 """Turns transformers' padded rectangle of tokens into the ragged batch that the kernels take."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,24 +9,38 @@ from tilewright import ops
 from tilewright.integrations.transformers._cache import PAGE_SIZE, page_table
 
 
+class Placement(NamedTuple):
+    """Where tokens are in the cache, as the attention ops take it."""
+
+    page_table: Tensor
+    query_starts: Tensor
+    key_counts: Tensor
+    slots: Tensor
+
+
 class Batch:
-    """Where one forward pass's tokens are, in its input and in the cache."""
+    """Where one forward pass's tokens are. It is worked out on the CPU, whatever the `device`."""
 
-    def __init__(self, shape: tuple[int, int], mask: object, earlier: Tensor | None) -> None:
+    def __init__(
+        self, shape: tuple[int, int], mask: object, earlier: Tensor | None, device: torch.device
+    ) -> None:
         """`earlier` says which cached columns are real tokens, and `mask` which of all are."""
-        self.shape = rows, columns = shape
+        self.shape, self._device = shape, device
         self.real = _real_columns(shape, mask, earlier)
-        past = self.real.shape[1] - columns
-        new = self.real[:, past:]
-        self._chosen = None if new.all() else new.flatten().nonzero().squeeze(1)
+        self._new = new = self.real[:, -shape[1] :]
+        self._chosen = None if new.all() else new.flatten().nonzero().squeeze(1).to(device)
+        self._key_counts = self.real.sum(1)
+        self.pages_per_row = -(-int(self._key_counts.max()) // PAGE_SIZE)
 
-        self.key_counts = self.real.sum(1)
-        self.query_starts = torch.nn.functional.pad(new.sum(1).cumsum(0), (1, 0))
-        self.pages_per_row = -(-int(self.key_counts.max()) // PAGE_SIZE)
-        self.page_table = page_table(rows, self.pages_per_row)
-        offsets = self.unpad(self.real.cumsum(1)[:, past:] - 1)
-        self.slots = torch.empty_like(offsets)
-        ops.map_slots(self.slots, offsets, self.page_table, self.query_starts, PAGE_SIZE)
+    def place(self, pages_per_row: int) -> Placement:
+        """In a cache that has room for `pages_per_row`."""
+        table = page_table(self.shape[0], pages_per_row)
+        starts = torch.nn.functional.pad(self._new.sum(1).cumsum(0), (1, 0))
+        offsets = (self.real.cumsum(1)[:, -self.shape[1] :] - 1)[self._new]
+        slots = torch.empty_like(offsets)
+        ops.map_slots(slots, offsets, table, starts, PAGE_SIZE)
+        parts = (table, starts, self._key_counts, slots)
+        return Placement(*(each.to(self._device, non_blocking=True) for each in parts))
 
     def unpad(self, padded: Tensor) -> Tensor:
         """`[rows, columns, ...]` to `[tokens, ...]`. It may return a view."""
@@ -51,7 +67,7 @@ class Batch:
 def _real_columns(shape: tuple[int, int], mask: object, earlier: Tensor | None) -> Tensor:
     rows, columns = shape
     if earlier is None:
-        earlier = torch.empty(rows, 0, dtype=torch.bool)
+        earlier = torch.empty(rows, 0, dtype=torch.bool, device="cpu")
     if len(earlier) != rows:
         raise ValueError(f"the cache holds {len(earlier)} sequences, but the input has {rows}")
     if mask is None:
@@ -62,7 +78,7 @@ def _real_columns(shape: tuple[int, int], mask: object, earlier: Tensor | None) 
         raise ValueError(
             f"`attention_mask` must be a [{rows}, {past + columns}] padding mask, got {got}"
         )
-    real = mask != 0
+    real = mask.cpu() != 0
     if not torch.equal(real[:, :past], earlier):
         raise ValueError(
             "`attention_mask` must not change for tokens that are already in the cache"

@@ -11,17 +11,20 @@ from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from tilewright.integrations.transformers._replay import StepReplay
+
 CACHE_ARGUMENT = (
     "cache" if "cache" in BaseModelOutputWithPast.__annotations__ else "past_key_values"
 )
 """What the installed transformers calls a model's cache."""
 
 PAGE_SIZE = 32  # One AMX tile of values, so that decoding reads pages in place.
+_SPARE_GPU_PAGES = 8  # Each time the cache moves, its decode step must be recorded again.
 
 
 def page_table(rows: int, pages_per_row: int) -> Tensor:
     """Rows take turns, so that growing the cache leaves every page's number as it is."""
-    return torch.arange(pages_per_row * rows).view(pages_per_row, rows).T
+    return torch.arange(pages_per_row * rows, device="cpu").view(pages_per_row, rows).T
 
 
 class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
@@ -33,6 +36,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
+        self.replay = StepReplay()
+        """The first layer's holds the decode step of all."""
         self.reset()
 
     def reset(self) -> None:
@@ -51,16 +56,20 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def reserve(self, real: Tensor, pages_per_row: int, key: Tensor) -> None:
         """Make room for the tokens of `real`, which have the heads and dtype of `key`."""
-        held = self._pages.shape[1] if self.real.shape[1] else 0
+        held = self.pages_per_row if self.real.shape[1] else 0
         if pages_per_row > held or not self.real.shape[1]:
             _, heads, size = key.shape
-            count = max(pages_per_row, held + held // 2)
+            count = max(pages_per_row + _SPARE_GPU_PAGES * key.is_cuda, held + held // 2)
             pages = key.new_empty((2, count, len(real), heads, PAGE_SIZE, size))
             if held:
                 pages[:, :held] = self._pages
             self._adopt(pages)
         self.real = real
         self.is_initialized = True
+
+    @property
+    def pages_per_row(self) -> int:
+        return self._pages.shape[1]
 
     def get_seq_length(self) -> int:
         return self.real.shape[1]
@@ -78,7 +87,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.get_seq_length():
-            self.real = self.real[indices]
+            self.real = self.real[torch.as_tensor(indices, device="cpu")]
             self._adopt(self._pages[:, :, indices].contiguous())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
-from tilewright import ops
+from tilewright import ops, runtime
 
 _DECODERS = {
     "llama": "LlamaModel",
@@ -71,14 +71,21 @@ def check_decoder(decoder: Any) -> None:
                 f"{type(module).__name__} that is replaced, patched, hooked or quantised; "
                 "merge any adapters and remove hooks first"
             )
-    dtype = decoder.norm.weight.dtype
+    dtype, device = decoder.norm.weight.dtype, decoder.norm.weight.device
     for name, parameter in decoder.named_parameters():
-        if not parameter.is_cpu or parameter.dtype is not dtype or dtype not in _DTYPES:
+        reachable = parameter.device == device and device.type in ("cpu", "cuda")
+        if not reachable or parameter.dtype is not dtype or dtype not in _DTYPES:
             raise ValueError(
-                "accelerate needs all weights on the CPU in one of bfloat16, float16 and float32, "
-                f"got `{name}` in {parameter.dtype} on {parameter.device}"
+                "accelerate needs all weights on the CPU or one GPU, in one of bfloat16, float16 "
+                f"and float32, got `{name}` in {parameter.dtype} on {parameter.device}"
             )
+    check_device(device)
     _check_widths(decoder)
+
+
+def check_device(device: torch.device) -> None:
+    if device.type == "cuda" and (obstacle := runtime.cuda_obstacle()):
+        raise ValueError(f"cannot run on {device}: {obstacle}")
 
 
 def is_stock(module: nn.Module, package: str) -> bool:

@@ -35,13 +35,14 @@ def convert(model: Any) -> None:
     if isinstance(decoder, _guards.Guarded):
         raise ValueError("this model's decoder is already accelerated, through another model")
     _checks.check_decoder(decoder)
-    isa = runtime.active_isa()
+    device = decoder.norm.weight.device
+    back_end = runtime.active_isa() if device.type == "cpu" else device
 
     model.eval().requires_grad_(False)
     _convert_embeddings(model, decoder)
     _convert_layers(decoder)
     for module in {model, base, decoder}:
-        _guards.guard(module, decoder.norm.weight.dtype)
+        _guards.guard(module, decoder.norm.weight)
     for module in (*decoder.layers, decoder.norm):
         _guards.forbid_hooks(module)
     if decoder is not base:
@@ -55,7 +56,7 @@ def convert(model: Any) -> None:
         logging.WARNING if left_alone else logging.INFO,
         "Tilewright runs %d layers at %s, and left alone: %s",
         len(decoder.layers),
-        isa,
+        back_end,
         ", ".join(left_alone) or "nothing",
     )
 
@@ -65,7 +66,7 @@ def _convert_embeddings(model: Any, decoder: Any) -> None:
     decoder.embed_tokens = PackedEmbedding(decoder.embed_tokens)
     head: Any = getattr(model, "lm_head", None)
     plain = type(head) is nn.Linear and _checks.is_stock(head, "")
-    if plain and head.weight.is_cpu and head.weight.dtype is table.dtype:
+    if plain and head.weight.device == table.device and head.weight.dtype is table.dtype:
         tied = head.weight.is_set_to(table)
         model.lm_head = PackedLinear(head, packed=decoder.embed_tokens.packed if tied else None)
 

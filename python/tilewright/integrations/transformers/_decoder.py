@@ -1,5 +1,6 @@
 """The `forward` of an accelerated decoder: the stack between the embedding and the output layer."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -57,16 +58,20 @@ class DecoderForward:
         jumps_split = mask is None and cache is None and (wrapped or not makes_cache)
         if position_ids is None:
             past = 0 if earlier is None else earlier.shape[1]
-            position_ids = torch.arange(past, past + columns).unsqueeze(0)
+            position_ids = torch.arange(past, past + columns, device=embedded.device).unsqueeze(0)
         else:
             _check_positions(position_ids, rows, columns, jumps_split)
-        batch = Batch((rows, columns), mask, earlier)
+        batch = Batch((rows, columns), mask, earlier, embedded.device)
         batch.check_window(self._window)
-        tables = {kind: self._cos_sin(kind, position_ids, batch) for kind in set(self._rope_kinds)}
+        kinds = dict.fromkeys(self._rope_kinds)
+        tables = {kind: self._cos_sin(kind, position_ids, batch) for kind in kinds}
 
         cache = DynamicCache() if makes_cache else cache
         layer_caches = paged_layers(cache, len(layers))
         buffers = Buffers(batch.unpad(embedded), self._architecture)
+        for layer_cache in layer_caches:
+            layer_cache.reserve(batch.real, batch.pages_per_row, buffers.key)
+        place = batch.place(layer_caches[0].pages_per_row)
         wanted = options.get("output_hidden_states")
         keeps_states = config.output_hidden_states if wanted is None else wanted
         states = []
@@ -75,10 +80,18 @@ class DecoderForward:
             if keeps_states:
                 states.append(batch.pad(buffers.hidden.to(embedded.dtype, copy=True)))
 
-        keep_state()
-        for layer, kind, layer_cache in zip(layers, self._rope_kinds, layer_caches, strict=False):
-            layer(buffers, batch, tables[kind], layer_cache)
+        def run_layers() -> None:
             keep_state()
+            for layer, kind, own in zip(layers, self._rope_kinds, layer_caches, strict=False):
+                layer(buffers, place, tables[kind], own)
+                keep_state()
+
+        if embedded.is_cuda and columns == 1 and earlier is not None and not keeps_states:
+            key = weakref.ref(self), [each.key_pages.data_ptr() for each in layer_caches]
+            tensors = (buffers.hidden, *place, *tables.values())
+            layer_caches[0].replay.run(key, run_layers, tensors, buffers)
+        else:
+            run_layers()
 
         last = batch.pad(
             buffers.normalize(Norm(self._parts["norm"], self._architecture.norm_offset))
@@ -100,13 +113,15 @@ class DecoderForward:
                 f"the input must be at least one token, as [batch, tokens] or embedded as "
                 f"[batch, tokens, {len(weight)}], got {list(embedded.shape)} once embedded"
             )
+        if embedded.device != weight.device:
+            raise ValueError(f"`inputs_embeds` must be on {weight.device}, got {embedded.device}")
         if embedded.dtype is not weight.dtype:
             raise TypeError(f"`inputs_embeds` must be {weight.dtype}, got {embedded.dtype}")
         return embedded.detach()
 
     def _cos_sin(self, kind: str | None, position_ids: Tensor, batch: Batch) -> Tensor:
         table = rotary_table(self._parts["rotary_emb"], position_ids, *([kind] if kind else []))
-        return batch.unpad(table.expand(*batch.shape, -1))
+        return batch.unpad(table.expand(*batch.shape, -1)).contiguous()
 
 
 def _check_positions(positions: Tensor, rows: int, columns: int, jumps_split: bool) -> None:

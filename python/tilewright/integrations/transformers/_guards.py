@@ -3,7 +3,6 @@
 from functools import cache, partial
 from typing import Any, NoReturn, Self
 
-import torch
 from torch import Tensor, nn
 
 from tilewright.integrations.transformers._modules import InferenceOnly, refuse
@@ -42,11 +41,11 @@ def _blank(kind: type) -> nn.Module:
     return object.__new__(_guarded(kind))
 
 
-def guard(module: Any, dtype: torch.dtype) -> None:
+def guard(module: Any, weight: Tensor) -> None:
     """By a subclass: methods set on an instance refer to it, so `del` would not free it."""
     kind: type = type(module)
     module.__class__ = _guarded(kind)
-    module._dtype = dtype
+    module._dtype, module._device = weight.dtype, weight.device
 
 
 def forbid_hooks(module: Any) -> None:

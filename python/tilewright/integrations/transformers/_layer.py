@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright.integrations.dense_layer import Architecture, Buffers, DenseLayer
-from tilewright.integrations.transformers._batch import Batch
+from tilewright.integrations.transformers._batch import Placement
 from tilewright.integrations.transformers._cache import PagedLayer
 from tilewright.integrations.transformers._checks import ACTIVATION_OF_CLASS
 from tilewright.integrations.transformers._modules import InferenceOnly, PackedLinear
@@ -15,7 +15,7 @@ from tilewright.integrations.transformers._modules import InferenceOnly, PackedL
 class FusedLayer(InferenceOnly):
     def __init__(self, layer: Any, architecture: Architecture, window: int) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        super().__init__(attention.q_proj.weight.dtype)
+        super().__init__(attention.q_proj.weight)
         projections = (
             PackedLinear(attention.q_proj, attention.k_proj, attention.v_proj),
             PackedLinear(attention.o_proj),
@@ -27,20 +27,21 @@ class FusedLayer(InferenceOnly):
         self._scale = float(attention.scaling)
         self.window = window
 
-    def forward(self, buffers: Buffers, batch: Batch, cos_sin: Tensor, cache: PagedLayer) -> None:
+    def forward(
+        self, buffers: Buffers, place: Placement, cos_sin: Tensor, cache: PagedLayer
+    ) -> None:
         """Updates `buffers.hidden`. `cos_sin` has a row for each token."""
         self._dense.before_attention(buffers, buffers.token_numbers, cos_sin)
-        cache.reserve(batch.real, batch.pages_per_row, buffers.key)
         keys, values = cache.key_pages, cache.value_pages
-        ops.write_kv_cache(keys, values, buffers.key, buffers.value, batch.slots, layout="packed")
+        ops.write_kv_cache(keys, values, buffers.key, buffers.value, place.slots, layout="packed")
         ops.paged_attention(
             buffers.attended_heads,
             buffers.query,
             keys,
             values,
-            batch.page_table,
-            batch.query_starts,
-            batch.key_counts,
+            place.page_table,
+            place.query_starts,
+            place.key_counts,
             layout="packed",
             scale=self._scale,
             window=self.window,

@@ -11,7 +11,7 @@ from tilewright import ops
 
 def refuse(action: str) -> NoReturn:
     raise RuntimeError(
-        f"an accelerated model cannot {action}: its weights are packed for inference on the CPU. "
+        f"an accelerated model cannot {action}: its weights are packed for inference. "
         "Do that before tilewright.accelerate, or load the model again"
     )
 
@@ -24,10 +24,10 @@ def refuse_gradients(x: Tensor) -> None:
 class InferenceOnly(nn.Module):
     """Raises on whatever would treat packed weights as ordinary ones."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.training = False
-        self._dtype = dtype
+        self._dtype, self._device = weight.dtype, weight.device
 
     def train(self, mode: bool = True) -> Self:
         if mode:
@@ -35,8 +35,8 @@ class InferenceOnly(nn.Module):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        moved = fn(torch.empty(0, dtype=self._dtype))
-        if moved.dtype is not self._dtype or not moved.is_cpu:
+        moved = fn(torch.empty(0, dtype=self._dtype, device=self._device))
+        if moved.dtype is not self._dtype or moved.device != self._device:
             refuse("change dtype or device")
         return self
 
@@ -69,7 +69,7 @@ class PackedLinear(InferenceOnly):
     """One or more `nn.Linear` layers with the same input, as one."""
 
     def __init__(self, *linears: nn.Linear, packed: PackedWeight | None = None) -> None:
-        super().__init__(linears[0].weight.dtype)
+        super().__init__(linears[0].weight)
         self.packed = packed or PackedWeight(*(linear.weight for linear in linears))
         self.out_features, self.in_features = self.packed.tensor.shape
         self.bias: Tensor | None = None
@@ -92,23 +92,26 @@ class PackedLinear(InferenceOnly):
 
 def _bias_of(linear: nn.Linear) -> Tensor:
     bias: Tensor | None = linear.bias
-    return torch.zeros(linear.out_features) if bias is None else bias.detach().float()
+    return (linear.weight.new_zeros(linear.out_features) if bias is None else bias).detach().float()
 
 
 class PackedEmbedding(InferenceOnly):
     """Looks rows up in a packed matrix, which a tied output layer can then share."""
 
     def __init__(self, embedding: nn.Embedding) -> None:
-        super().__init__(embedding.weight.dtype)
+        super().__init__(embedding.weight)
         self.packed = PackedWeight(embedding.weight)
         self.num_embeddings, self.embedding_dim = self.packed.tensor.shape
         scale = getattr(embedding, "embed_scale", None)  # Gemma's.
         self.scale: Tensor | None = None if scale is None else scale.to(self._dtype, copy=True)
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        # The op takes a negative id for padding. Here it is a mistake.
-        if input_ids.numel() and (lowest := int(input_ids.min())) < 0:
+        # The op takes a negative id for padding, and on a GPU reports a large one only later.
+        lowest, highest = map(int, input_ids.cpu().aminmax()) if input_ids.numel() else (0, 0)
+        if lowest < 0:
             raise ValueError(f"token ids must be 0 or more, got {lowest}")
+        if highest >= self.num_embeddings:
+            raise ValueError(f"token ids must be below {self.num_embeddings}, got {highest}")
         out = self.packed.tensor.new_empty((*input_ids.shape, self.embedding_dim))
         ops.gather_packed_rows(out, self.packed.tensor, input_ids)
         return out if self.scale is None else out.mul_(self.scale)

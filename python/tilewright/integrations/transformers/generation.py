@@ -45,15 +45,15 @@ def stream(model: Any, prompt: list[int], limit: int, sampling: Sampling) -> Ite
     stops = stops if isinstance(stops, list) else [stops]
 
     def one(value: float) -> Tensor:
-        return torch.tensor([value])
+        return torch.tensor([value], device=model.device)
 
-    filters = {
+    filters: dict[str, Any] = {
         name: one(getattr(sampling, name)) for name in ("temperature", "top_k", "top_p", "min_p")
     }
     seed, repetition = one(sampling.seed), one(sampling.repetition_penalty)
     end = min(len(prompt) + limit, context)
-    tokens = torch.tensor([prompt + [0] * (end - len(prompt))])
-    positions = torch.arange(end).unsqueeze(1)
+    tokens = torch.tensor([prompt + [0] * (end - len(prompt))], device=model.device)
+    positions = torch.arange(end, device=model.device).unsqueeze(1)
     cache = {CACHE_ARGUMENT: transformers.DynamicCache()}
     start = 0
     for position in range(len(prompt), end):

@@ -22,7 +22,7 @@ _TEXT_FILES = (
 )
 
 
-def load(name: str, dtype: str = "auto") -> tuple[Any, Any]:
+def load(name: str, dtype: str = "auto", device: str = "cpu") -> tuple[Any, Any]:
     """The accelerated model and its tokenizer, from a hub name or a folder."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -52,7 +52,7 @@ def load(name: str, dtype: str = "auto") -> tuple[Any, Any]:
     )
     _check_weights(name, loaded)
     _check_stops(name, model.generation_config.eos_token_id)
-    convert(model)
+    convert(model.to(device))
     return model, tokenizer
 
 

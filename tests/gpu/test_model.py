@@ -1,0 +1,118 @@
+"""`accelerate` and `tilewright generate` on the GPU."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import tilewright
+import tiny_models
+from tilewright.integrations.transformers import generation, loading
+from tiny_models import FAMILIES, padded, tokens
+
+pytestmark = pytest.mark.usefixtures("gpu")
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: seen.append(1) or replay(g))
+    return seen
+
+
+def pair(family, *args, **options):
+    stock, other = (tiny_models.model(family, *args, **options).cuda() for _ in range(2))
+    return stock, tilewright.accelerate(other)
+
+
+def batch(lengths, side="left"):
+    inputs = padded(tokens(len(lengths), max(lengths)), lengths, side)
+    return {name: tensor.cuda() for name, tensor in inputs.items()}
+
+
+@each_family
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padded_batches(family, side):
+    stock, ours = pair(family)
+    inputs = batch([70, 33, 1], side)
+    real = inputs["attention_mask"].bool()
+    got, expected = (model(**inputs).logits[real] for model in (ours, stock))
+    torch.testing.assert_close(got, expected, atol=3e-4, rtol=0)
+
+
+@each_family
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_error_is_within_stocks(family, dtype):
+    ids = tokens(12, 100).cuda()
+    exact = tiny_models.model(family).cuda()(ids).logits
+    stock, ours = ((model(ids).logits - exact).square().mean() for model in pair(family, dtype))
+    assert ours.sqrt() <= 1.25 * stock.sqrt()
+
+
+@each_family
+def test_decoding_is_replayed_and_gives_stocks_tokens(family, replays):
+    stock, ours = pair(family)
+    options = batch([20, 7]) | {"min_new_tokens": 40, "max_new_tokens": 40}
+    assert torch.equal(ours.generate(**options), stock.generate(**options))
+    assert len(replays) == 38
+
+
+def test_a_cache_that_outgrows_its_graph():
+    stock, ours = pair("llama", max_position_embeddings=512)
+    ids = tokens(1, 330).cuda()
+    cache = ours(ids[:, :3]).past_key_values
+    steps = [ours(ids[:, i : i + 1], past_key_values=cache).logits for i in range(3, 330)]
+    torch.testing.assert_close(torch.cat(steps, 1), stock(ids).logits[:, 3:], atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
+def test_a_copy_of_a_cache_goes_its_own_way(clone):
+    stock, ours = pair("llama")
+    ids = tokens(2, 12).cuda()
+    ids[1, :8] = ids[0, :8]
+    cache = ours(ids[:1, :4]).past_key_values
+    for i in range(4, 8):
+        ours(ids[:1, i : i + 1], past_key_values=cache)
+    caches, expected = (cache, clone(cache)), stock(ids).logits
+    for i in range(8, 12):
+        for row, own in enumerate(caches):
+            logits = ours(ids[row : row + 1, i : i + 1], past_key_values=own).logits
+            torch.testing.assert_close(logits[0, 0], expected[row, i], atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=str)
+def test_other_ways_to_generate(options):
+    stock, ours = pair("qwen3")
+    options = batch([9]) | options | {"max_new_tokens": 12}
+    assert torch.equal(ours.generate(**options), stock.generate(**options))
+
+
+def test_the_command_lines_loop_gives_the_cpus_tokens(tmp_path):
+    folder = str(tiny_models.save(tmp_path, "llama"))
+    sampling = generation.Sampling(temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.2)
+    on_cpu, on_gpu = (
+        list(generation.stream(loading.load(folder, device=device)[0], [5, 6, 7], 30, sampling))
+        for device in ("cpu", "cuda")
+    )
+    assert on_gpu == on_cpu
+
+
+def test_what_cannot_work_is_refused():
+    _, ours = pair("llama")
+    assert ours.cuda() is ours
+    with pytest.raises(RuntimeError, match="cannot change dtype or device"):
+        ours.cpu()
+    with pytest.raises(ValueError, match="token ids must be below 260, got 260"):
+        ours(torch.tensor([[260]]).cuda())
+    split = tiny_models.model("llama").cuda()
+    split.model.layers[1].cpu()
+    with pytest.raises(ValueError, match="all weights on the CPU or one GPU"):
+        tilewright.accelerate(split)
