@@ -30,14 +30,25 @@ class Case:
     operations: int = 0
     copy: Call | None = None
     """The ceiling of an op that stays in cache: a copy of the same bytes."""
+    replayed: bool = True
+    """On a GPU, whether to time replays of a CUDA graph, which leave out the host's work."""
 
 
 @dataclass(frozen=True)
 class Setup:
     dtype: torch.dtype
+    device: str
     compile_peers: bool
     vllm: Any = field(default_factory=lambda: _load_vllm())
     """vLLM's CPU ops, or None."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    def copy_count(self, bytes_each: int) -> int:
+        """How many copies to rotate through so that each is read from DRAM, as in a real model."""
+        return -(-uncached_bytes(self.device) // bytes_each)
 
     def random(self, *shape: int, scale: float = 1.0) -> Tensor:
         return torch.empty(shape, dtype=self.dtype).normal_(std=scale)
@@ -68,16 +79,13 @@ def _load_vllm() -> Any:
 
 
 @functools.cache
-def uncached_bytes() -> int:
-    """More than the CPU's caches hold, several times over."""
+def uncached_bytes(device: str) -> int:
+    """More than the device's caches hold, several times over."""
+    if device == "cuda":
+        return 4 * int(torch.cuda.get_device_properties(device).L2_cache_size)
     folders = Path("/sys/devices/system/cpu").glob("cpu*/cache/index3")
     caches = {(f / "shared_cpu_list").read_text(): (f / "size").read_text() for f in folders}
     return max(4 * sum(int(size.rstrip("K\n")) << 10 for size in caches.values()), 256 << 20)
-
-
-def copy_count(bytes_each: int) -> int:
-    """How many copies to rotate through so that each is read from DRAM, as in a real model."""
-    return -(-uncached_bytes() // bytes_each)
 
 
 def rotating(function: Callable[[Any], object], operands: Iterable[object]) -> Call:
@@ -85,8 +93,8 @@ def rotating(function: Callable[[Any], object], operands: Iterable[object]) -> C
     return lambda: function(next(cycle))
 
 
-def assert_close(got: Tensor, expected: Tensor) -> None:
-    """Within 2% of each row's largest value: enough to notice a wrong kernel. Tests do the rest."""
+def assert_close(got: Tensor, expected: Tensor, share: float = 0.02) -> None:
+    """Within `share` of each row's largest value: enough to notice a wrong kernel."""
     errors = (got.float() - expected.float()).abs().amax(-1) / expected.abs().amax(-1)
-    if not (errors <= 0.02).all():
+    if not (errors <= share).all():
         raise RuntimeError(f"the result is wrong, by {errors.max():.3g} of a row's largest value")

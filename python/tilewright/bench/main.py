@@ -15,15 +15,22 @@ from tilewright.bench.measure import Result, measure
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def _cpu_name() -> str:
+def _hardware(setup: Setup) -> dict[str, str]:
+    if setup.on_gpu:
+        return {"GPU": torch.cuda.get_device_name()}
     lines = Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines()
-    return next(line for line in lines if line.startswith("model name")).partition(": ")[2]
+    return {
+        "CPU": next(line for line in lines if line.startswith("model name")).partition(": ")[2],
+        "level": runtime.active_isa(),
+        "threads": str(runtime.thread_count()),
+    }
 
 
 def run(
     families: list[str],
     match: str,
     dtype: str,
+    device: str,
     rounds: int,
     compile_peers: bool,
     json: Path | None,
@@ -38,7 +45,7 @@ def run(
     if plot is not None and plot.suffix not in _PLOT_SUFFIXES:
         raise ValueError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}, got {plot}")
 
-    setup = Setup(getattr(torch, dtype), compile_peers)
+    setup = Setup(getattr(torch, dtype), device, compile_peers)
     builders = {
         name: build
         for family in families or FAMILIES
@@ -58,15 +65,12 @@ def run(
             progress.update(task, description=name, completed=len(results), refresh=True)
             torch.manual_seed(0)
             with torch.no_grad():
-                results.append(measure(name, build(), setup.dtype, rounds))
+                with torch.device(device):
+                    case = build()
+                results.append(measure(name, case, setup, rounds))
+            del case
 
-    machine = {
-        "CPU": _cpu_name(),
-        "level": runtime.active_isa(),
-        "threads": str(runtime.thread_count()),
-        "dtype": dtype,
-        "torch": torch.__version__,
-    }
+    machine = _hardware(setup) | {"dtype": dtype, "torch": torch.__version__}
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = 200

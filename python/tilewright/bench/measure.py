@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import median
@@ -10,9 +10,9 @@ from statistics import median
 import torch
 
 from tilewright import _native
-from tilewright.bench.case import Call, Case, uncached_bytes
+from tilewright.bench import clocks
+from tilewright.bench.case import Call, Case, Setup, uncached_bytes
 
-_TURN_SECONDS = 0.03
 _PROBE_OPERATIONS = 4 * 10**9
 
 
@@ -28,7 +28,8 @@ class Result:
     ceiling_share: float | None
     probes: dict[str, float]
     """Bytes or operations a second."""
-    scratch_bytes: int
+    scratch_bytes: int | None
+    """On the CPU."""
     remark: str | None
 
     @property
@@ -36,22 +37,21 @@ class Result:
         return min(self.ratios, key=self.ratios.__getitem__, default=None)
 
 
-def measure(name: str, case: Case, dtype: torch.dtype, rounds: int) -> Result:
+def measure(name: str, case: Case, setup: Setup, rounds: int) -> Result:
     remark = case.check()
     probes: dict[str, tuple[Call, float, float]] = {}  # The call, its work, and the case's work.
     if case.bytes_read:
-        memory = _probe_memory()
+        memory = _probe_memory(setup.device)
         read = functools.partial(_native.function("probe_read"), memory)
         probes["DRAM"] = (read, len(memory), case.bytes_read)
     if case.operations:
-        sample = torch.empty(1, dtype=dtype)
-        multiply = functools.partial(_native.function("probe_multiply"), sample, _PROBE_OPERATIONS)
-        probes["compute"] = (multiply, _PROBE_OPERATIONS, case.operations)
+        probes["compute"] = (*_compute_probe(setup), case.operations)
     if case.copy is not None:
         probes["copy"] = (case.copy, 1, 1)
 
     calls = {**case.ours, **case.peers, **{key: probe[0] for key, probe in probes.items()}}
-    times = _interleave(calls, rounds)
+    on_gpu = clocks.replays if case.replayed else clocks.gpu_wall_time
+    times = _interleave(calls, on_gpu if setup.on_gpu else clocks.wall_time, rounds)
     ours = times[next(iter(case.ours))]
 
     def relative(key: str) -> float:
@@ -67,33 +67,35 @@ def measure(name: str, case: Case, dtype: torch.dtype, rounds: int) -> Result:
         ceiling=ceiling,
         ceiling_share=None if ceiling is None else shares[ceiling],
         probes={key: done / median(times[key]) for key, (_, done, _) in probes.items()},
-        scratch_bytes=_scratch_bytes(next(iter(case.ours.values()))),
+        scratch_bytes=None if setup.on_gpu else _scratch_bytes(next(iter(case.ours.values()))),
         remark=remark,
     )
 
 
 @functools.cache
-def _probe_memory() -> torch.Tensor:
-    return torch.randint(256, (2 * uncached_bytes(),), dtype=torch.uint8)
+def _probe_memory(device: str) -> torch.Tensor:
+    size = (8 if device == "cuda" else 2) * uncached_bytes(device)
+    return torch.randint(256, (size,), dtype=torch.uint8, device=device)
 
 
-def _time(call: Call, repeats: int) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
+def _compute_probe(setup: Setup) -> tuple[Call, float]:
+    """On a GPU, the ceiling is cuBLAS on a large product."""
+    if setup.on_gpu:
+        left, right, out = torch.randn(3, 8192, 8192, dtype=setup.dtype, device=setup.device)
+        return functools.partial(torch.mm, left, right.T, out=out), 2 * 8192**3
+    sample = torch.empty(1, dtype=setup.dtype)
+    multiply = functools.partial(_native.function("probe_multiply"), sample, _PROBE_OPERATIONS)
+    return multiply, _PROBE_OPERATIONS
 
 
-def _interleave(calls: dict[str, Call], rounds: int) -> dict[str, list[float]]:
-    repeats = dict.fromkeys(calls, 1)
-    for key, call in calls.items():
-        call()
-        while _time(call, repeats[key]) * repeats[key] < _TURN_SECONDS / 2:
-            repeats[key] *= 2
+def _interleave(
+    calls: dict[str, Call], clock: Callable[[Call], clocks.Turn], rounds: int
+) -> dict[str, list[float]]:
+    turns = {key: clock(call) for key, call in calls.items()}
     times: dict[str, list[float]] = {key: [] for key in calls}
     for index in range(rounds):
         for key in calls if index % 2 else reversed(calls):
-            times[key].append(_time(calls[key], repeats[key]))
+            times[key].append(turns[key]())
     return times
 
 

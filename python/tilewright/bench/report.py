@@ -31,7 +31,7 @@ def table(results: list[Result], machine: dict[str, str]) -> Table:
             f"{_duration(result.peer_seconds[peer])} {peer}" if peer else "none",
             f"{result.ratios[peer]:.2f}x" if peer else "",
             f"{result.ceiling_share:.0%} {result.ceiling}" if result.ceiling else "",
-            f"{result.scratch_bytes / 2**20:.1f} MiB",
+            "" if result.scratch_bytes is None else f"{result.scratch_bytes / 2**20:.1f} MiB",
             ", ".join(notes + ([result.remark] if result.remark else [])),
         )
     return view

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tilewright.bench.case import Builders, Setup
-from tilewright.bench.cases import attention, elementwise, linear, model, sampling
+from tilewright.bench.cases import attention, cache, elementwise, linear, model, sampling
 
 FAMILIES: dict[str, Callable[[Setup], Builders]] = {
     "call": elementwise.call_cases,
@@ -12,6 +12,7 @@ FAMILIES: dict[str, Callable[[Setup], Builders]] = {
     "rotary": elementwise.rotary_cases,
     "linear": linear.cases,
     "attention": attention.cases,
+    "cache": cache.cases,
     "sampling": sampling.cases,
     "model": model.cases,
 }

@@ -1,4 +1,4 @@
-"""Activations, norms and rotary, at Llama 3 8B's widths. Their inputs stay in cache."""
+"""Activations, norms and rotary, at Llama 3 8B's widths. Only a GPU's largest leave the cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,6 @@ from tilewright import ops
 from tilewright.bench.case import Builders, Call, Case, Setup, assert_close
 from tilewright.compat import vllm_cpu
 
-_TOKENS = (1, 16, 512)
 _EPS = 1e-6
 
 _ACTIVATIONS: dict[str, tuple[ops.Activation, ops.Gate, Callable[[Tensor], Tensor]]] = {
@@ -28,6 +27,16 @@ def _spellings(setup: Setup, name: str, *args: object) -> tuple[dict[str, Call],
     if setup.vllm is not None:
         peers["vLLM"] = partial(getattr(setup.vllm, name), *args)
     return {"adapter": partial(getattr(vllm_cpu, name), *args)}, peers
+
+
+def _token_counts(setup: Setup) -> tuple[int, ...]:
+    return (1, 512, 16384) if setup.on_gpu else (1, 16, 512)
+
+
+def _dram_bytes(setup: Setup, *moved: Tensor) -> int:
+    """The bytes of these reads and writes, if a GPU's cache cannot hold them."""
+    total = sum(each.nbytes for each in moved)
+    return total if setup.on_gpu and setup.copy_count(total) == 1 else 0
 
 
 def _copy_of(tensor: Tensor) -> Call:
@@ -47,7 +56,8 @@ def _activation(setup: Setup, name: str, tokens: int, width: int) -> Case:
 
     ours = partial(ops.activate, out, x, activation, gate)
     adapter, vllm = _spellings(setup, name, out, x)
-    return Case({"ops": ours, **adapter}, vllm | setup.pytorch_peers(plain, x), check)
+    peers = vllm | setup.pytorch_peers(plain, x)
+    return Case({"ops": ours, **adapter}, peers, check, _dram_bytes(setup, x, out))
 
 
 def _norm(setup: Setup, tokens: int, width: int) -> Case:
@@ -66,7 +76,7 @@ def _norm(setup: Setup, tokens: int, width: int) -> Case:
         "torch.ops": partial(torch.ops.tilewright.rms_norm, *args),
     }
     peers = vllm | setup.pytorch_peers(functional.rms_norm, x, [width], weight, _EPS)
-    return Case(ways, peers, check, copy=partial(out.copy_, x))
+    return Case(ways, peers, check, _dram_bytes(setup, x, out), copy=partial(out.copy_, x))
 
 
 def _add_norm(setup: Setup, tokens: int, width: int) -> Case:
@@ -87,7 +97,8 @@ def _add_norm(setup: Setup, tokens: int, width: int) -> Case:
 
     adapter, vllm = _spellings(setup, "fused_add_rms_norm", x, residual, weight, _EPS)
     peers = vllm | setup.pytorch_peers(plain, x, residual, weight)
-    return Case({"ops": ours, **adapter}, peers, check, copy=_copy_of(both))
+    moved = _dram_bytes(setup, both, both)
+    return Case({"ops": ours, **adapter}, peers, check, moved, copy=_copy_of(both))
 
 
 def _rotary(setup: Setup, tokens: int, interleaved: bool) -> Case:
@@ -115,7 +126,9 @@ def _rotary(setup: Setup, tokens: int, interleaved: bool) -> Case:
     args = (positions, query, key, size, table, not interleaved)
     adapter, vllm = _spellings(setup, "rotary_embedding", *args)
     peers = vllm | setup.pytorch_peers(lambda q, k: (turned(q), turned(k)), query, key)
-    return Case({"ops": ours, **adapter}, peers, check, copy=_copy_of(torch.cat((query, key), 1)))
+    both = torch.cat((query, key), 1)
+    moved = _dram_bytes(setup, both, both)
+    return Case({"ops": ours, **adapter}, peers, check, moved, copy=_copy_of(both))
 
 
 def call_cases(setup: Setup) -> Builders:
@@ -123,7 +136,7 @@ def call_cases(setup: Setup) -> Builders:
 
 
 def activation_cases(setup: Setup) -> Builders:
-    shapes = [(tokens, 14336) for tokens in _TOKENS]
+    shapes = [(tokens, 14336) for tokens in _token_counts(setup)]
     builders: Builders = {
         f"{name} {tokens}x{width}": partial(_activation, setup, name, tokens, width)
         for name in _ACTIVATIONS
@@ -135,7 +148,9 @@ def activation_cases(setup: Setup) -> Builders:
 
 
 def norm_cases(setup: Setup) -> Builders:
-    shapes = [(tokens, 4096) for tokens in _TOKENS] + [(1200, 128)]
+    shapes = [(tokens, 4096) for tokens in _token_counts(setup)] + [
+        (524288 if setup.on_gpu else 1200, 128)
+    ]
     return {
         f"{name} {tokens}x{width}": partial(build, setup, tokens, width)
         for name, build in (("rms_norm", _norm), ("fused_add_rms_norm", _add_norm))
@@ -147,5 +162,5 @@ def rotary_cases(setup: Setup) -> Builders:
     return {
         f"rotary {style} {tokens}x40x128": partial(_rotary, setup, tokens, style == "GPT-J")
         for style in ("NeoX", "GPT-J")
-        for tokens in _TOKENS
+        for tokens in _token_counts(setup)
     }

@@ -1,5 +1,6 @@
-"""The default model under `accelerate`, against the same model in stock transformers."""
+"""Models under `accelerate`, against the same models in stock transformers."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright import accelerate
-from tilewright.bench.case import Builders, Case, Setup
+from tilewright.bench.case import Builders, Call, Case, Setup
 from tilewright.cli import DEFAULT_MODEL
 
 _TEXT = (
@@ -47,18 +48,47 @@ def _model(setup: Setup, prompt_length: int, run: Callable[[Any, Tensor], object
     )
 
 
+def _llama_8b(setup: Setup, prompt_length: int, run: Callable[[Any, Tensor], object]) -> Case:
+    """Llama 3 8B's shape, with random weights."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        intermediate_size=14336,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
+        pad_token_id=0,
+    )
+    stock = transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype).eval()
+    ours = accelerate(copy.deepcopy(stock))
+    prompt = torch.randint(config.vocab_size, (1, prompt_length))
+
+    def check() -> None:
+        got, expected = (_prefill(model, prompt).logits.float() for model in (ours, stock))
+        if not (got - expected).norm() < 0.2 * expected.norm():
+            raise RuntimeError("our logits are far from stock's")
+
+    ways: dict[str, Call] = {"accelerate": partial(run, ours, prompt)}
+    return Case(ways, {"transformers": partial(run, stock, prompt)}, check, replayed=False)
+
+
 def _decode(model: Any, prompt: Tensor) -> object:
     mask = torch.ones_like(prompt)
     return model.generate(prompt, attention_mask=mask, min_new_tokens=64, max_new_tokens=64)
 
 
-def _prefill(model: Any, prompt: Tensor) -> object:
+def _prefill(model: Any, prompt: Tensor) -> Any:
     return model(prompt, logits_to_keep=1)
 
 
 def cases(setup: Setup) -> Builders:
     if find_spec("transformers") is None:
         raise ValueError("the model family needs transformers: install Tilewright's [bench] extra")
+    if setup.on_gpu:
+        return {
+            "Llama-3-8B shape, generate 64 tokens": partial(_llama_8b, setup, 8, _decode),
+            "Llama-3-8B shape, prefill 4096": partial(_llama_8b, setup, 4096, _prefill),
+        }
     return {
         "SmolLM2-135M generate 64 tokens": partial(_model, setup, 8, _decode),
         "SmolLM2-135M prefill 512": partial(_model, setup, 512, _prefill),

@@ -66,10 +66,10 @@ def _sampling(batch: int, top_k: int, draws: bool) -> Case:
     return Case(ours, peers, check)
 
 
-def cases(_: Setup) -> Builders:
+def cases(setup: Setup) -> Builders:
     return {
         f"{verb} {label} {batch}x152k": partial(_sampling, batch, top_k, verb == "sample")
         for verb in ("filter", "sample")
         for label, top_k in (("top-k/top-p", 50), ("top-p", 0))
-        for batch in (1, 16)
+        for batch in (1, 64 if setup.on_gpu else 16)
     }
