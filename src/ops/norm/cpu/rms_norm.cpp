@@ -21,7 +21,8 @@ template <class ValuesAt>
 TILEWRIGHT_INLINE float sum_of_squares(int64_t count, const ValuesAt& values_at) {
   Pair chain{};
   Pair other_chain{};
-  vectorize<kPairLanes>(count, [&](int64_t i, auto lanes) {
+  // If the tail were left as a call, the chains would stay in memory throughout the loop.
+  vectorize<kPairLanes>(count, [&](int64_t i, auto lanes) __attribute__((always_inline)) {
     const auto add_square = [](F32 value, F32 sum) { return fma(value, value, sum); };
     const Pair advanced = each(add_square, values_at(i, lanes), chain);
     chain = other_chain;
@@ -52,7 +53,7 @@ MeasuredRow<T> measure_row(const RmsNormParams& params, int64_t row) {
   T* const sum = (params.residual_out ? params.residual_out : params.out).row<T>(row);
   const F32 residual_scale = splat(params.residual_scale);
   const auto add = [&](F32 value, F32 other) { return fma(other, residual_scale, value); };
-  return {sum, rstd_of([&](int64_t i, auto lanes) {
+  return {sum, rstd_of([&](int64_t i, auto lanes) __attribute__((always_inline)) {
             const Pair exact =
                 each(add, load_pair<kOrder>(x + i, lanes), load_pair<kOrder>(residual + i, lanes));
             store_pair<kOrder>(sum + i, exact, lanes);
