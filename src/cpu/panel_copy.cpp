@@ -57,19 +57,23 @@ void visit_group(DType dtype, const Function& function) {
   function.template operator()<std::uint8_t>();
 }
 
-// Transposes one vector of each row, from `offset` on.
+// Transposes a line's bytes of each row, from `offset` on. Rows that are a power of two apart evict
+// each other from L1, so a row's line is used up before the next rows are touched.
 template <class Group>
 TILEWRIGHT_INLINE void transpose_slice(std::byte* target, const ChannelRows& rows, int64_t offset) {
   using V = Vector<Group>;
   TILEWRIGHT_UNROLL
   for (int channel = 0; channel < kPanelWidth; channel += V::kCount) {
-    typename V::Type block[V::kCount];
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < V::kCount; ++i) block[i] = V::load(rows[channel + i] + offset);
-    V::transpose(block);
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < V::kCount; ++i) {
-      V::store(target + (i * kPanelWidth + channel) * sizeof(Group), block[i]);
+    for (int byte = 0; byte < kCacheLine; byte += V::kBytes) {
+      typename V::Type block[V::kCount];
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < V::kCount; ++i) block[i] = V::load(rows[channel + i] + offset + byte);
+      V::transpose(block);
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < V::kCount; ++i) {
+        V::store(target + byte * kPanelWidth + (i * kPanelWidth + channel) * sizeof(Group),
+                 block[i]);
+      }
     }
   }
 }
@@ -138,15 +142,14 @@ void put_singles(PanelRun panels, int64_t step, std::span<const std::byte* const
 void pack_channels(DType dtype, std::byte* panel, const ChannelRows& rows, int64_t depth) {
   const int64_t bytes = depth * size_of(dtype);
   visit_group(dtype, [&]<class Group>() {
-    constexpr int kVectorBytes = Vector<Group>::kBytes;
-    const int64_t whole = round_down(bytes, kVectorBytes);
+    const int64_t whole = round_down(bytes, kCacheLine);
     const ChannelRows sources = rows;  // A local copy cannot alias the stores.
-    for (int64_t offset = 0; offset < whole; offset += kVectorBytes) {
+    for (int64_t offset = 0; offset < whole; offset += kCacheLine) {
       transpose_slice<Group>(panel + offset * kPanelWidth, sources, offset);
     }
     if (whole == bytes) return;
-    std::byte padded[kPanelWidth][kVectorBytes] = {};
-    std::byte slice[kPanelWidth * kVectorBytes];
+    std::byte padded[kPanelWidth][kCacheLine] = {};
+    std::byte slice[kPanelWidth * kCacheLine];
     ChannelRows padded_rows;
     for (int channel = 0; channel < kPanelWidth; ++channel) {
       std::memcpy(padded[channel], rows[channel] + whole, bytes - whole);
