@@ -16,14 +16,8 @@ struct FloatDecoder {
     if constexpr (std::is_same_v<T, BFloat16>) {
       const I32 pairs = load_words(line + part * sizeof(I32), Full{});
       return step == 0 ? even_bfloat16(pairs) : odd_bfloat16(pairs);
-    } else if constexpr (std::is_same_v<T, Float8E5M2>) {
-      return from_float16(load_bytes(values) << 8);
-    } else if constexpr (std::is_same_v<T, Float8E4M3>) {
-      // As the low exponent and high mantissa bits of an f16, a code is its value / 256, even if
-      // subnormal. Bit 14 holds a copy of the sign, which must go unless the code is NaN: only
-      // then does adding one carry into it.
-      const Halves shifted = load_bytes(values) << 7;
-      return from_float16(shifted ^ ((shifted + 0x80) & 0x4000));
+    } else if constexpr (Float8<T>) {
+      return load_quickly(values);
     } else {
       return load(values);
     }
@@ -50,7 +44,8 @@ constexpr Multiplier make_multiplier(const Multiplier* decoded = nullptr, float 
 constexpr Multiplier kFloat32 = make_multiplier<float, DType::kFloat32>();
 constexpr Multiplier kBFloat16 = make_multiplier<BFloat16, DType::kBFloat16>();
 constexpr Multiplier kFloat16 = make_multiplier<Float16, DType::kFloat16>();
-constexpr Multiplier kE4M3 = make_multiplier<Float8E4M3, DType::kFloat8E4M3>(&kFloat32, 256.0F);
+constexpr Multiplier kE4M3 =
+    make_multiplier<Float8E4M3, DType::kFloat8E4M3>(&kFloat32, kQuickLoadGain<Float8E4M3>);
 constexpr Multiplier kE5M2 = make_multiplier<Float8E5M2, DType::kFloat8E5M2>(&kFloat32);
 
 }  // namespace

@@ -34,6 +34,20 @@ TILEWRIGHT_INLINE F32 fill_rest(F32 values, Lanes lanes, float filler) {
 
 // One vector.
 
+/// What the result of `load_quickly` has yet to be multiplied by.
+template <Float8 T>
+inline constexpr float kQuickLoadGain = std::is_same_v<T, Float8E4M3> ? 256.0F : 1.0F;
+
+template <Float8 T>
+TILEWRIGHT_INLINE F32 load_quickly(const T* codes) {
+  if constexpr (std::is_same_v<T, Float8E5M2>) return from_float16(load_bytes(codes) << 8);
+  // As the low exponent and high mantissa bits of an f16, a code is its value / 256, even if
+  // subnormal. Bit 14 holds a copy of the sign, which must go unless the code is NaN: only then
+  // does adding one carry into it.
+  const Halves shifted = load_bytes(codes) << 7;
+  return from_float16(shifted ^ ((shifted + 0x80) & 0x4000));
+}
+
 template <class T, class Lanes = Full>
 TILEWRIGHT_INLINE F32 load(const T* source, Lanes lanes = {}) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -47,11 +61,7 @@ TILEWRIGHT_INLINE F32 load(const T* source, Lanes lanes = {}) {
     } else {
       std::memcpy(codes, source, lanes.count);
     }
-    const Halves bytes = load_bytes(codes);
-    if constexpr (std::is_same_v<T, Float8E5M2>) return from_float16(bytes << 8);
-    // An e4m3 code, shifted into an f16, is its value over 256.
-    const F32 values = from_float16(bytes << 7 & std::int16_t{~0x4000}) * 256.0F;
-    return abs(values) > 448.0F ? std::numeric_limits<float>::quiet_NaN() : values;
+    return load_quickly(codes) * kQuickLoadGain<T>;
   } else {
     static_assert(std::is_same_v<T, float>);
     return F32(load_words(source, lanes));
