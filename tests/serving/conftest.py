@@ -34,9 +34,8 @@ def engine():
             try:
                 yield (llm := LLM(str(model), **defaults | options))
             finally:
-                if (
-                    llm is not None
-                ):  # Or it would, when collected, tear down the next engine's groups.
+                if llm is not None:
+                    # Or it would, when collected, tear down the next engine's groups.
                     llm.llm_engine.engine_core.shutdown()
                 cleanup_dist_env_and_memory()
 

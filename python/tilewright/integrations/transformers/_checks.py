@@ -79,13 +79,9 @@ def check_decoder(decoder: Any) -> None:
                 "accelerate needs all weights on the CPU or one GPU, in one of bfloat16, float16 "
                 f"and float32, got `{name}` in {parameter.dtype} on {parameter.device}"
             )
-    check_device(device)
-    _check_widths(decoder)
-
-
-def check_device(device: torch.device) -> None:
     if device.type == "cuda" and (obstacle := runtime.cuda_obstacle()):
         raise ValueError(f"cannot run on {device}: {obstacle}")
+    _check_widths(decoder)
 
 
 def is_stock(module: nn.Module, package: str) -> bool:

@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kMinThreads = 128;
 constexpr int kMaxThreads = 1024;
-constexpr int kKept =
-    2;  // Chunks for each thread. The rest of a longer row is read again, from L2.
+/// Chunks for each thread. The rest of a longer row is read again, from L2.
+constexpr int kKept = 2;
 
 enum class Form : std::uint8_t {
   kPlain,     ///< Whole, aligned chunks, with a weight and no bias.
