@@ -147,6 +147,15 @@ TILEWRIGHT_DEVICE Chunk<T, kCount> encode(const Values<kCount>& values) {
 /// Stands for a count when the caller knows that a chunk is whole and aligned.
 struct Whole {};
 
+template <bool kWhole>
+TILEWRIGHT_DEVICE auto whole_if(int64_t count) {
+  if constexpr (kWhole) {
+    return Whole{};
+  } else {
+    return count;
+  }
+}
+
 template <class T>
 using BitsOf = std::conditional_t<sizeof(T) == 1, std::uint8_t,
                                   std::conditional_t<sizeof(T) == 2, std::uint16_t, unsigned>>;
@@ -226,6 +235,13 @@ TILEWRIGHT_DEVICE void pin(unsigned (&registers)[kCount]) {
 TILEWRIGHT_DEVICE float quick_exp2(float x) {
   float result = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+/// 1 / x, to 1 unit in the last place, with subnormals flushed.
+TILEWRIGHT_DEVICE float quick_reciprocal(float x) {
+  float result = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 

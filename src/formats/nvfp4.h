@@ -9,16 +9,22 @@ inline constexpr int kNvfp4Block = 16;
 
 /// 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign in bit 3. It has no infinity and no NaN.
 struct Float4E2M1 {
-  static constexpr int kMantissaBits = 1;
-  static constexpr int kBias = 1;
-  static constexpr int kMaxCode = 7;
   static constexpr float kLargest = 6.0F;
 };
 
-/// The nearest code, as `encode_magnitude` finds it.
+/// The nearest code, ties to even, saturating. Over 0 to 2, 2 to 4 and 4 to 6 it is a line in
+/// |value|, and the least of the three everywhere; adding 2²³ rounds each in the low bits.
 template <class Int, class Float>
 TILEWRIGHT_INLINE Int encode_float4(Float value) {
-  return encode_magnitude<Float4E2M1, Int>(value) | (std::bit_cast<Int>(value) >> 28 & 8);
+  constexpr float kAligner = 1 << 23;
+  const auto least = [](Int a, Int b) { return a < b ? a : b; };
+  const auto size = std::bit_cast<Float>(std::bit_cast<Int>(value) & 0x7FFFFFFF);
+  const auto line = [&](float slope, float start) {
+    return std::bit_cast<Int>(size * slope + (kAligner + start));
+  };
+  const Int code = least(least(line(2, 0), line(1, 2)),
+                         least(line(0.5F, 4), Int{} + std::bit_cast<int>(kAligner + 7)));
+  return (code & 7) | (std::bit_cast<Int>(value) >> 28 & 8);
 }
 
 /// A matrix of block scales, in tiles of 128 rows by 4 blocks. Within a tile, rows 32 apart are

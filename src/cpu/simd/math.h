@@ -12,13 +12,8 @@ template <class Result>
 inline constexpr bool kNeedsAllBits = sizeof(Result) == sizeof(float);
 
 /// c0 + c1 x + c2 x² + …
-template <class... Rest>
-TILEWRIGHT_INLINE F32 polynomial(F32 x, float c0, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) {
-    return splat(c0);
-  } else {
-    return fma(polynomial(x, rest...), x, splat(c0));
-  }
+TILEWRIGHT_INLINE F32 polynomial(F32 x, auto... coefficients) {
+  return horner<fma>(x, coefficients...);
 }
 
 /// 2^x. The fit's relative error is 9e-5 for bf16, 3e-6 for f16 and 8e-8 for f32.
@@ -46,8 +41,7 @@ TILEWRIGHT_INLINE F32 times_sigmoid(F32 x, F32 negated_log2) {
 /// Φ(x)
 template <class Result>
 TILEWRIGHT_INLINE F32 normal_cdf(F32 x) {
-  const F32 tail = exp2<Result>(log2_normal_tail<std::is_same_v<Result, BFloat16>>(
-      [&](auto... coefficients) { return polynomial(abs(x), coefficients...); }));
+  const F32 tail = exp2<Result>(log2_normal_tail<std::is_same_v<Result, BFloat16>, fma>(abs(x)));
   return x < 0.0F ? tail : 1.0F - tail;
 }
 

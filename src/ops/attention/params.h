@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "formats/floats.h"
 #include "formats/nvfp4.h"
 #include "ops/kv_cache/params.h"
@@ -77,6 +79,9 @@ struct PagedAttentionParams {
     *reinterpret_cast<float*>(log_sum_exp.at(token, head)) =
         base2_log ? log2_sum : log2_sum * std::numbers::ln2_v<float>;
   }
+
+  /// The head size that a kernel must have room for.
+  [[nodiscard]] int64_t widest() const { return std::max(keys.width, values.width); }
 
   [[nodiscard]] TILEWRIGHT_INLINE int64_t request_count() const { return key_counts.count(); }
 

@@ -14,7 +14,7 @@ struct Activate {
   TILEWRIGHT_DEVICE void operator()(int64_t row, int64_t piece) const {
     const int64_t column = piece * kCount;
     const T* const x = params.x.row<T>(row);
-    const auto results = activate_chunk<kCount, kGated>(
+    const auto results = activate_chunk<kCount, T>(
         column, params.width, params.options,
         [&](int64_t index, int64_t count) { return load_chunk<kCount>(x + index, count); });
     store_chunk(params.out.row<T>(row) + column, encode<T>(results), params.width - column);

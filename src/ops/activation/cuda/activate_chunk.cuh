@@ -9,25 +9,20 @@ namespace tilewright::cuda {
 
 /// x σ(t)
 TILEWRIGHT_DEVICE float times_sigmoid(float x, float t) {
-  return __fdividef(x, 1.0F + quick_exp2(t * -kLog2E));
+  return x * quick_reciprocal(1.0F + quick_exp2(t * -kLog2E));
 }
 
-template <class... Rest>
-TILEWRIGHT_DEVICE float polynomial(float x, float c0, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) {
-    return c0;
-  } else {
-    return fmaf(polynomial(x, rest...), x, c0);
-  }
-}
+TILEWRIGHT_DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
 
+/// Φ(x), to the bits that `Result` keeps.
+template <class Result>
 TILEWRIGHT_DEVICE float normal_cdf(float x) {
-  const float tail = quick_exp2(log2_normal_tail<false>(
-      [&](auto... coefficients) { return polynomial(fabsf(x), coefficients...); }));
+  const float tail =
+      quick_exp2(log2_normal_tail<std::is_same_v<Result, BFloat16>, fused>(fabsf(x)));
   return x < 0 ? tail : 1.0F - tail;
 }
 
-template <int kCount>
+template <class Result, int kCount>
 TILEWRIGHT_DEVICE Values<kCount> activation_of(const Values<kCount>& x,
                                                const ActivationOptions& options) {
   const auto each = [&](const auto& function) {
@@ -37,7 +32,7 @@ TILEWRIGHT_DEVICE Values<kCount> activation_of(const Values<kCount>& x,
     case Activation::kSilu:
       return each([](float v) { return times_sigmoid(v, v); });
     case Activation::kGelu:
-      return each([](float v) { return v * normal_cdf(v); });
+      return each([](float v) { return v * normal_cdf<Result>(v); });
     case Activation::kGeluTanh:  // ½ (1 + tanh u) = σ(2u)
       return each([](float v) {
         constexpr float kLinear = 2.0F * 0.7978845608F;
@@ -58,13 +53,13 @@ TILEWRIGHT_DEVICE Values<kCount> activation_of(const Values<kCount>& x,
 
 /// The results from `column` on, in a row that has `width` of them. `load(index, count)` returns
 /// the chunk of operands from `index` on, of which `count` exist.
-template <int kCount, bool kMayBeGated = true, class Load>
+template <int kCount, class Result = float, class Load>
 TILEWRIGHT_DEVICE Values<kCount> activate_chunk(int64_t column, int64_t width,
                                                 const ActivationOptions& options,
                                                 const Load& load) {
   const int64_t count = width - column;
-  const bool interleaved = kMayBeGated && options.gate == Gate::kInterleaved;
-  const bool gated = kMayBeGated && options.gate != Gate::kNone;
+  const bool interleaved = options.gate == Gate::kInterleaved;
+  const bool gated = options.gate != Gate::kNone;
   // Both loads come before any use, so that they are in flight together.
   const auto first = interleaved ? load(2 * column, 2 * count) : load(column, count);
   auto second = decltype(first){};
@@ -83,7 +78,7 @@ TILEWRIGHT_DEVICE Values<kCount> activate_chunk(int64_t column, int64_t width,
     gate = every_other(0);
     up = every_other(1);
   }
-  gate = activation_of(gate, options);
+  gate = activation_of<Result>(gate, options);
   if (!gated) return gate;
   if (options.activation == Activation::kSwigluOai) {
     const float limit = options.limit;

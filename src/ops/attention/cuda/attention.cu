@@ -34,7 +34,7 @@ void launch(const PagedAttentionParams& params, cudaStream_t stream) {
   const int64_t tokens = params.token_count;
   const int64_t requests = params.request_count();
   const int64_t all_rows = tokens * params.group_size * params.keys.heads;
-  const int64_t width = std::max(params.keys.width, params.values.width);
+  const int64_t width = params.widest();
   if (std::max({all_rows, requests, params.keys.page_count, params.keys.page_size,
                 width * params.group_size * params.keys.heads}) > kMaxAttentionIndex) {
     throw ValueError("a GPU takes at most 2^30 query rows, channels, pages and slots in a page");

@@ -56,7 +56,7 @@ class RowOutput {
     largest = max_over(largest, kNvfp4Block / kQuad);
     const unsigned scale = encode_pair<Float8E4M3>(
         __uint_as_float(largest) * (scales.global_scale * (1 / Float4E2M1::kLargest)), 0.0F);
-    const float gain = __fdividef(scales.global_scale, decode_pair<Float8E4M3>(scale).x);
+    const float gain = scales.global_scale * quick_reciprocal(decode_pair<Float8E4M3>(scale).x);
     unsigned codes = 0;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) codes |= encode_float4<int>(results[i] * gain) << 4 * i;

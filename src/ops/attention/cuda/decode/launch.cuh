@@ -27,7 +27,7 @@ void launch_engine(const AttentionBatch& batch, int64_t rows, cudaStream_t strea
 
 template <class Operand, class Stored>
 void launch_for_cache(const AttentionBatch& batch, int64_t rows, cudaStream_t stream) {
-  const int64_t width = std::max(batch.params.keys.width, batch.params.values.width);
+  const int64_t width = batch.params.widest();
   if constexpr (!Float8<Stored>) {  // A tile's rows are at least a slab.
     if (width <= 64) return launch_engine<TensorEngine<Operand, Stored, 64>>(batch, rows, stream);
   }

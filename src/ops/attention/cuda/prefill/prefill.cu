@@ -47,7 +47,7 @@ void launch_as(const AttentionBatch& batch, cudaStream_t stream) {
 
 template <class Operand>
 void launch_for(const AttentionBatch& batch, cudaStream_t stream) {
-  const int64_t width = std::max(batch.params.keys.width, batch.params.values.width);
+  const int64_t width = batch.params.widest();
   if (width <= 64) return launch_as<Operand, 64>(batch, stream);
   if (width <= 128) return launch_as<Operand, 128>(batch, stream);
   launch_as<Operand, kWidestPrefill>(batch, stream);
