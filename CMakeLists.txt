@@ -29,8 +29,16 @@ if(CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
+find_package(Python REQUIRED COMPONENTS Interpreter)
+set(generated ${PROJECT_BINARY_DIR}/generated)
+if(${PROJECT_SOURCE_DIR}/cmake/ggml_tables.py IS_NEWER_THAN ${generated}/ggml_tables.h)
+  file(MAKE_DIRECTORY ${generated})
+  execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/ggml_tables.py
+    ${generated}/ggml_tables.h COMMAND_ERROR_IS_FATAL ANY)
+endif()
+
 add_library(tilewright_internal INTERFACE)
-target_include_directories(tilewright_internal INTERFACE include src)
+target_include_directories(tilewright_internal INTERFACE include src ${generated})
 # Without contraction, results do not depend on what the compiler chooses to fuse.
 target_compile_options(tilewright_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
@@ -45,7 +53,6 @@ include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
 if(TILEWRIGHT_PYTHON)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --cmakedir
     OUTPUT_VARIABLE tvm_ffi_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   find_package(tvm_ffi CONFIG REQUIRED)

@@ -23,5 +23,6 @@ if nvcc=$(command -v nvcc); then
   find src -name '*.cu' | tidy --checks="$off" \
     -- -x cuda --cuda-host-only --cuda-gpu-arch=sm_90a -std=c++20 \
     --cuda-path="$toolkit" -Wno-unknown-cuda-version -Iinclude -Isrc -Ibuild/tidy \
+    -Ibuild/tidy/generated \
     -isystem "$toolkit/include/cccl"
 fi

@@ -18,6 +18,8 @@ enum class DType : std::uint8_t {
   kFloat8E5M2,
   kInt64,
   kInt32,
+  kInt16,
+  kInt8,
   kUInt8,
   kBool,
   kOther,  ///< Any type that no op takes.
@@ -33,6 +35,7 @@ constexpr std::int64_t size_of(DType dtype) {
       return 4;
     case DType::kBFloat16:
     case DType::kFloat16:
+    case DType::kInt16:
       return 2;
     default:
       return 1;

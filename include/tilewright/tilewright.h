@@ -6,6 +6,7 @@
 #include "tilewright/latent_cache.h"
 #include "tilewright/linear.h"
 #include "tilewright/norm.h"
+#include "tilewright/quantized_linear.h"
 #include "tilewright/rotary.h"
 #include "tilewright/runtime.h"
 #include "tilewright/sampling.h"

@@ -6,6 +6,8 @@
 #include <array>
 #include <new>
 
+#include "ops/quantized_linear/names.h"
+
 namespace tilewright::bindings {
 namespace {
 
@@ -19,15 +21,17 @@ DType dtype_of(DLDataType type) {
     std::uint8_t bits;
     DType dtype;
   };
-  constexpr std::array<Known, 9> kKnown = {{{kDLBfloat, 16, DType::kBFloat16},
-                                            {kDLFloat, 32, DType::kFloat32},
-                                            {kDLFloat, 16, DType::kFloat16},
-                                            {kDLInt, 64, DType::kInt64},
-                                            {kDLInt, 32, DType::kInt32},
-                                            {kDLFloat8_e4m3fn, 8, DType::kFloat8E4M3},
-                                            {kDLFloat8_e5m2, 8, DType::kFloat8E5M2},
-                                            {kDLUInt, 8, DType::kUInt8},
-                                            {kDLBool, 8, DType::kBool}}};
+  constexpr std::array<Known, 11> kKnown = {{{kDLBfloat, 16, DType::kBFloat16},
+                                             {kDLFloat, 32, DType::kFloat32},
+                                             {kDLFloat, 16, DType::kFloat16},
+                                             {kDLInt, 64, DType::kInt64},
+                                             {kDLInt, 32, DType::kInt32},
+                                             {kDLFloat8_e4m3fn, 8, DType::kFloat8E4M3},
+                                             {kDLFloat8_e5m2, 8, DType::kFloat8E5M2},
+                                             {kDLUInt, 8, DType::kUInt8},
+                                             {kDLInt, 8, DType::kInt8},
+                                             {kDLInt, 16, DType::kInt16},
+                                             {kDLBool, 8, DType::kBool}}};
   for (const Known& known : kKnown) {
     if (known.code == type.code && known.bits == type.bits && type.lanes == 1) return known.dtype;
   }
@@ -59,6 +63,10 @@ std::span<const std::string_view> spellings(Layout /*tag*/) {
   static constexpr std::array kNames = {"rows"sv, "packed"sv};
   return kNames;
 }
+
+std::span<const std::string_view> spellings(WeightFormat /*tag*/) { return kWeightFormatNames; }
+
+std::span<const std::string_view> spellings(WeightCode /*tag*/) { return kWeightCodeNames; }
 
 std::span<const std::string_view> spellings(Isa /*tag*/) {
   static const std::array names = {name_of(Isa::kAmxEmulated), name_of(Isa::kAvx2),

@@ -16,6 +16,8 @@ namespace tilewright::bindings {
 std::span<const std::string_view> spellings(Activation /*tag*/);
 std::span<const std::string_view> spellings(Gate /*tag*/);
 std::span<const std::string_view> spellings(Layout /*tag*/);
+std::span<const std::string_view> spellings(WeightFormat /*tag*/);
+std::span<const std::string_view> spellings(WeightCode /*tag*/);
 std::span<const std::string_view> spellings(Isa /*tag*/);
 
 /// One value of a call. It converts to whichever type the parameter or option has, or throws a

@@ -1,5 +1,5 @@
-// The functions that Python sees. Python passes every parameter in order, and then every field of
-// the options struct in order, nested structs flattened.
+// The functions that Python sees. Python passes every parameter in order, a struct as its fields.
+#include <numeric>
 #include <utility>
 
 #include "bindings/arguments.h"
@@ -42,14 +42,20 @@ template <class Result, class... Parameters>
 int call(Result (*function)(Parameters...), const TVMFFIAny* values, int count,
          TVMFFIAny* result) noexcept {
   try {
-    if (count != (0 + ... + value_count<std::decay_t<Parameters>>())) {
+    constexpr auto kStarts = [] {
+      std::array<int, sizeof...(Parameters) + 1> starts = {
+          0, value_count<std::decay_t<Parameters>>()...};
+      std::partial_sum(starts.begin(), starts.end(), starts.begin());
+      return starts;
+    }();
+    if (count != kStarts.back()) {
       throw Error("the Python package and its native library are from different builds");
     }
     [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
       if constexpr (std::is_void_v<Result>) {
-        function(read<std::decay_t<Parameters>>(values + kIndex)...);
+        function(read<std::decay_t<Parameters>>(values + kStarts[kIndex])...);
       } else {
-        set_result(result, function(read<std::decay_t<Parameters>>(values + kIndex)...));
+        set_result(result, function(read<std::decay_t<Parameters>>(values + kStarts[kIndex])...));
       }
     }(std::index_sequence_for<Parameters...>{});
     return 0;
@@ -68,6 +74,7 @@ int call(Result (*function)(Parameters...), const TVMFFIAny* values, int count,
 
 TILEWRIGHT_BIND(activate)
 TILEWRIGHT_BIND(apply_penalties)
+TILEWRIGHT_BIND(dequantize_weight)
 TILEWRIGHT_BIND(filter_logits)
 TILEWRIGHT_BIND(gather_packed_rows)
 TILEWRIGHT_BIND(linear)
@@ -75,6 +82,8 @@ TILEWRIGHT_BIND(map_slots)
 TILEWRIGHT_BIND(pack_weight)
 TILEWRIGHT_BIND(paged_attention)
 TILEWRIGHT_BIND(quantize_latent)
+TILEWRIGHT_BIND(quantized_linear)
+TILEWRIGHT_BIND(repack_weight)
 TILEWRIGHT_BIND(rms_norm)
 TILEWRIGHT_BIND(rotary)
 TILEWRIGHT_BIND(sample)

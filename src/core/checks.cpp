@@ -8,9 +8,9 @@ namespace tilewright {
 namespace {
 
 const char* name_of(DType dtype) {
-  constexpr std::array kNames = {
-      "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2",
-      "int64",   "int32",    "uint8",   "bool",          "a dtype that no op takes"};
+  constexpr std::array kNames = {"float32",     "bfloat16", "float16", "float8_e4m3fn",
+                                 "float8_e5m2", "int64",    "int32",   "int16",
+                                 "int8",        "uint8",    "bool",    "a dtype that no op takes"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 
@@ -101,6 +101,13 @@ void Checks::below(const char* name, const Tensor& tensor, int64_t limit) const 
   const IntegerGrid values(tensor);
   for (int64_t i = 0; i < values.count(); ++i) {
     if (values[i] >= limit) fail(name, text("be below ", limit), text(values[i], " at index ", i));
+  }
+}
+
+void Checks::within(const char* name, const Integers& values, int64_t limit) const {
+  for (int64_t i = 0; i < values.count(); ++i) {
+    if (Range{0, limit}.contains(values[i])) continue;
+    fail(name, text("be 0 or more and below ", limit), text(values[i], " at index ", i));
   }
 }
 

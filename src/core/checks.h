@@ -90,6 +90,9 @@ class Checks {
   /// Requires every value to be less than `limit`. For host memory only.
   void below(const char* name, const Tensor& tensor, int64_t limit) const;
 
+  /// Requires every value to be from 0 up to, but not including, `limit`. For host memory only.
+  void within(const char* name, const Integers& values, int64_t limit) const;
+
   /// Requires `starts` to cut `count` items into consecutive ranges. For host memory only.
   void ascending(const char* name, const Integers& starts, int64_t count) const;
 
@@ -118,7 +121,7 @@ class Checks {
                    std::initializer_list<InPlace> allowed) const;
 
   const char* op_;
-  std::array<Entry, 16> entries_{};
+  std::array<Entry, 20> entries_{};
   int count_ = 0;
 };
 

@@ -50,9 +50,14 @@ constexpr float decode_float8(int code) {
   return code == magnitude ? value : -value;
 }
 
-/// The code nearest to |value|, ties to even, saturating, in any small float format. `Float` and
-/// `Int` are float and int32_t, or vectors of them.
-template <class Format, class Int, class Float>
+/// The value of an e8m0 scale: 2^(code - 127), or NaN for 255.
+constexpr float decode_e8m0(int code) {
+  return std::bit_cast<float>(code << 23 | (code == 0 || code == 255 ? 1 << 22 : 0));
+}
+
+/// The code nearest to |value|, ties to even, saturating. `Float` and `Int` are float and int32_t,
+/// or vectors of them.
+template <Float8 Format, class Int, class Float>
 TILEWRIGHT_INLINE Int encode_magnitude(Float value) {
   constexpr int kDropped = 23 - Format::kMantissaBits;
   constexpr int kRebias = (127 - Format::kBias) << 23;

@@ -10,16 +10,20 @@ from tilewright.ops._kv_cache import map_slots, write_kv_cache
 from tilewright.ops._latent_cache import quantize_latent, store_latent, write_latent_cache
 from tilewright.ops._linear import gather_packed_rows, linear, pack_weight
 from tilewright.ops._norm import rms_norm
+from tilewright.ops._quantized_linear import dequantize_weight, quantized_linear, repack_weight
 from tilewright.ops._rotary import rotary
 from tilewright.ops._sampling import apply_penalties, filter_logits, sample
-from tilewright.ops._types import Activation, Gate, Layout
+from tilewright.ops._types import Activation, Gate, Layout, WeightCode, WeightFormat
 
 __all__ = [
     "Activation",
     "Gate",
     "Layout",
+    "WeightCode",
+    "WeightFormat",
     "activate",
     "apply_penalties",
+    "dequantize_weight",
     "filter_logits",
     "gather_packed_rows",
     "linear",
@@ -27,6 +31,8 @@ __all__ = [
     "pack_weight",
     "paged_attention",
     "quantize_latent",
+    "quantized_linear",
+    "repack_weight",
     "rms_norm",
     "rotary",
     "sample",

@@ -7,3 +7,38 @@ Gate = Literal["none", "halves", "interleaved"]
 
 Layout = Literal["rows", "packed"]
 """Element order: as the shape and strides say, or as `pack_weight` or `write_kv_cache` left it."""
+
+WeightFormat = Literal[
+    "rows", "packed", "columns", "gptq", "awq", "wna16", "marlin", "marlin_sparse", "qqq", "aqlm"
+]
+"""Where the codes of a quantised weight lie."""
+
+WeightCode = Literal[
+    "int8",
+    "e4m3",
+    "e2m1",
+    "uint2",
+    "uint3",
+    "uint4",
+    "uint8",
+    "q4_0",
+    "q4_1",
+    "q5_0",
+    "q5_1",
+    "q8_0",
+    "q2_k",
+    "q3_k",
+    "q4_k",
+    "q5_k",
+    "q6_k",
+    "iq1_s",
+    "iq1_m",
+    "iq2_xxs",
+    "iq2_xs",
+    "iq2_s",
+    "iq3_xxs",
+    "iq3_s",
+    "iq4_nl",
+    "iq4_xs",
+]
+"""What they mean. From `q4_0` on they are ggml's blocks."""

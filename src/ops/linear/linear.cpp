@@ -28,6 +28,20 @@ void gather_packed_rows(const Tensor& out, const Tensor& packed, const Tensor& i
   if (out.numel() > 0) launch(device, params);
 }
 
+Epilogue check_epilogue(Checks& checks, const Tensor& out, const Tensor& x, int64_t channels,
+                        const Tensor& bias, const ActivationOptions& activation,
+                        const Tensor& residual) {
+  const int64_t width = check_activation(checks, activation, "weight", channels);
+  checks.output("out", out).floating().shape_with_width(x, width).dense();
+  checks.optional_input("bias", bias).floating().shape({channels}).dense();
+  checks.optional_input("residual", residual).floating().shape_with_width(x, width).dense();
+  return {.out = Rows(out),
+          .bias = Rows(bias),
+          .residual = Rows(residual),
+          .width = width,
+          .activation = activation};
+}
+
 void linear(const Tensor& out, const Tensor& x, const Tensor& weight,
             const LinearOptions& options) {
   Checks checks(LinearParams::kName);
@@ -36,20 +50,13 @@ void linear(const Tensor& out, const Tensor& x, const Tensor& weight,
       .dtype(x.dtype)
       .shape({kAnySize, x.size(-1)})
       .dense(options.layout == Layout::kPacked ? 2 : 1);
-  const int64_t width = check_activation(checks, options.activation, "weight", weight.size(0));
-  checks.output("out", out).floating().shape_with_width(x, width).dense();
-  checks.optional_input("bias", options.bias).floating().shape({weight.size(0)}).dense();
-  checks.optional_input("residual", options.residual).floating().shape_with_width(x, width).dense();
+  const Epilogue epilogue = check_epilogue(checks, out, x, weight.size(0), options.bias,
+                                           options.activation, options.residual);
   const Device device = checks.finish({{out, options.residual}});
   if (out.numel() == 0) return;
-  launch(device, LinearParams{.out = Rows(out),
-                              .x = Rows(x),
-                              .weight = weight,
-                              .layout = options.layout,
-                              .bias = Rows(options.bias),
-                              .residual = Rows(options.residual),
-                              .width = width,
-                              .activation = options.activation});
+  launch(
+      device,
+      LinearParams{.epilogue = epilogue, .x = Rows(x), .weight = weight, .layout = options.layout});
 }
 
 }  // namespace tilewright

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/views.h"
+#include "core/checks.h"
 #include "tilewright/activation.h"
 
 namespace tilewright {
@@ -18,16 +18,27 @@ struct GatherPackedRowsParams {
   IntegerGrid indices;
 };
 
-struct LinearParams {
-  static constexpr const char* kName = "linear";
+/// out = activation(sums + bias) + residual_scale · residual
+struct Epilogue {
   Rows out;
-  Rows x;
-  Tensor weight;
-  Layout layout;
   Rows bias;
   Rows residual;
   int64_t width;  ///< Of `out`.
   ActivationOptions activation;
+  float residual_scale = 1.0F;
+};
+
+/// Declares the epilogue's tensors to `checks`, for a product of `x` with `channels` channels.
+Epilogue check_epilogue(Checks& checks, const Tensor& out, const Tensor& x, int64_t channels,
+                        const Tensor& bias, const ActivationOptions& activation,
+                        const Tensor& residual);
+
+struct LinearParams {
+  static constexpr const char* kName = "linear";
+  Epilogue epilogue;
+  Rows x;
+  Tensor weight;
+  Layout layout;
 };
 
 }  // namespace tilewright

@@ -24,10 +24,11 @@ constexpr int64_t kStreamLookahead = 1024;  // Bytes.
 class ChannelBlock {
  public:
   ChannelBlock(const LinearParams& params, Range columns) {
-    const Gate gate = params.activation.gate;
+    const Gate gate = params.epilogue.activation.gate;
     const int64_t per_column = gate == Gate::kInterleaved ? 2 : 1;
     add({columns.begin * per_column, columns.end * per_column});
-    if (gate == Gate::kHalves) add({columns.begin + params.width, columns.end + params.width});
+    if (gate == Gate::kHalves)
+      add({columns.begin + params.epilogue.width, columns.end + params.epilogue.width});
   }
 
   struct Part {
@@ -64,7 +65,7 @@ class Gemm {
         blocking_({.rows = rows_per_round,
                    .channels = weight_.channels(),
                    .depth = weight_.depth(),
-                   .width = params.width,
+                   .width = params.epilogue.width,
                    .packed = weight_.is_packed(0)},
                   multiplier_),
         left_stride_(left_stride_for(multiplier_, weight_.depth())),
@@ -147,21 +148,22 @@ class Gemm {
   }
 
   void finish_row(float* sums, int64_t row, Range columns, const ChannelBlock& block) const {
-    if (params_.bias) {
+    if (params_.epilogue.bias) {
       for (const auto& [channels, offset] : block.parts()) {
-        add_widened(sums + offset, params_.bias.at(0, channels.begin), params_.bias.dtype(),
-                    channels.size());
+        add_widened(sums + offset, params_.epilogue.bias.at(0, channels.begin),
+                    params_.epilogue.bias.dtype(), channels.size());
       }
     }
-    const ActivationOptions& activation = params_.activation;
+    const ActivationOptions& activation = params_.epilogue.activation;
     if (activation.activation != Activation::kIdentity || activation.gate != Gate::kNone) {
       activate_run(sums, sums, sums + block.parts().back().offset, columns.size(), activation);
     }
-    if (params_.residual) {
-      add_widened(sums, params_.residual.at(row, columns.begin), params_.residual.dtype(),
-                  columns.size());
+    if (params_.epilogue.residual) {
+      add_widened(sums, params_.epilogue.residual.at(row, columns.begin),
+                  params_.epilogue.residual.dtype(), columns.size());
     }
-    narrow(params_.out.at(row, columns.begin), params_.out.dtype(), sums, columns.size());
+    narrow(params_.epilogue.out.at(row, columns.begin), params_.epilogue.out.dtype(), sums,
+           columns.size());
   }
 
   const LinearParams& params_;

@@ -25,7 +25,7 @@ struct FinishSums {
   TILEWRIGHT_DEVICE void operator()(int64_t line, int64_t piece) const {
     const int64_t row = first_row + line;
     const int64_t column = piece * kCount;
-    const int64_t count = params.width - column;
+    const int64_t count = params.epilogue.width - column;
     const auto plus = [](const Values<kCount>& values, const Rows& other, int64_t at_row,
                          int64_t at_column, int64_t present) {
       const auto terms = load_values<kCount>(other.at(at_row, at_column), other.dtype(), present);
@@ -33,13 +33,16 @@ struct FinishSums {
     };
     const float* const own = static_cast<const float*>(sums.data) + line * sums.stride;
     auto results = activate_chunk<kCount>(
-        column, params.width, params.activation, [&](int64_t index, int64_t present) {
+        column, params.epilogue.width, params.epilogue.activation,
+        [&](int64_t index, int64_t present) {
           const auto chunk = load_chunk<kCount>(own + index, present);
-          return params.bias ? encode<float>(plus(decode(chunk), params.bias, 0, index, present))
-                             : chunk;
+          return params.epilogue.bias
+                     ? encode<float>(plus(decode(chunk), params.epilogue.bias, 0, index, present))
+                     : chunk;
         });
-    if (params.residual) results = plus(results, params.residual, row, column, count);
-    store_values(params.out.at(row, column), params.out.dtype(), results, count);
+    if (params.epilogue.residual)
+      results = plus(results, params.epilogue.residual, row, column, count);
+    store_values(params.epilogue.out.at(row, column), params.epilogue.out.dtype(), results, count);
   }
 };
 
@@ -53,22 +56,26 @@ std::optional<Matrix> as_matrix(const Rows& rows, int64_t columns) {
 
 bool try_in_one_call(const LinearParams& params, cudaStream_t stream) {
   const int64_t depth = params.weight.size(1);
-  const DType dtype = params.out.dtype();
-  const auto out = as_matrix(params.out, params.width);
+  const DType dtype = params.epilogue.out.dtype();
+  const auto out = as_matrix(params.epilogue.out, params.epilogue.width);
   const auto x = as_matrix(params.x, depth);
   const auto weight = as_matrix(Rows(params.weight), depth);
-  const auto residual = params.residual ? as_matrix(params.residual, params.width) : Matrix{};
-  const bool plain = params.activation.activation == Activation::kIdentity &&
-                     params.activation.gate == Gate::kNone;
+  const auto residual = params.epilogue.residual
+                            ? as_matrix(params.epilogue.residual, params.epilogue.width)
+                            : Matrix{};
+  const bool plain = params.epilogue.activation.activation == Activation::kIdentity &&
+                     params.epilogue.activation.gate == Gate::kNone;
   // cuBLASLt rounds to the output's dtype before it adds a residual.
   const bool wide = dtype == DType::kFloat32;
   const bool dtypes_fit =
       (wide || dtype == params.x.dtype()) &&
-      (!params.residual || (wide && params.residual.dtype() == dtype)) &&
-      (!params.bias || (params.bias.dtype() == dtype && params.bias.aligned_to(kVectorBytes)));
+      (!params.epilogue.residual || (wide && params.epilogue.residual.dtype() == dtype)) &&
+      (!params.epilogue.bias ||
+       (params.epilogue.bias.dtype() == dtype && params.epilogue.bias.aligned_to(kVectorBytes)));
   if (!(plain && dtypes_fit && depth > 0 && out && x && weight && residual)) return false;
   const Scratch scratch(stream, DenseProduct::kWorkspaceBytes);
-  return try_multiply({*out, *x, *weight, params.bias.row(0), *residual}, scratch.data(), stream);
+  return try_multiply({*out, *x, *weight, params.epilogue.bias.row(0), *residual}, scratch.data(),
+                      stream);
 }
 
 /// An operand of the product: in place if cuBLASLt can read it there, else copied to scratch.
@@ -96,7 +103,7 @@ class Operand {
 };
 
 void multiply_in_blocks(const LinearParams& params, cudaStream_t stream) {
-  const int64_t rows = params.out.count();
+  const int64_t rows = params.epilogue.out.count();
   const int64_t channels = params.weight.size(0);
   const int64_t depth = params.weight.size(1);
   const int64_t stride = round_up(channels, kAlignment / sizeof(float));
@@ -121,7 +128,7 @@ void multiply_in_blocks(const LinearParams& params, cudaStream_t stream) {
     } else if (!try_multiply(product, scratch.data(), stream)) {
       throw Error("cuBLASLt has no kernel for these shapes");
     }
-    for_each_piece(part.size(), ceil_div(params.width, FinishSums::kCount), stream,
+    for_each_piece(part.size(), ceil_div(params.epilogue.width, FinishSums::kCount), stream,
                    FinishSums{params, product.out, first});
   }
 }
