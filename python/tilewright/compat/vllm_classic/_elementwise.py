@@ -1,22 +1,7 @@
-"""The op layer of vLLM 0.6.3 (`vllm._custom_ops`), with the additions of Iluvatar's port."""
-
 from torch import Tensor
 
 from tilewright import ops
 from tilewright.compat._rotary import shaped_like_tokens
-
-__all__ = [
-    "batched_rotary_embedding",
-    "fused_add_rms_norm",
-    "gelu_and_mul",
-    "gelu_fast",
-    "gelu_new",
-    "gelu_quick",
-    "gelu_tanh_and_mul",
-    "rms_norm",
-    "rotary_embedding",
-    "silu_and_mul",
-]
 
 
 def silu_and_mul(out: Tensor, x: Tensor) -> None:
