@@ -8,7 +8,7 @@
 
 namespace tilewright::cuda {
 
-inline constexpr int kElementwiseThreads = 256;
+inline constexpr int kElementwiseThreads = 128;
 
 template <class Body>
 struct PiecesOfRows {

@@ -40,10 +40,21 @@ struct BlockScales {
 
   TILEWRIGHT_INLINE explicit operator bool() const { return data != nullptr; }
 
-  [[nodiscard]] TILEWRIGHT_INLINE Float8E4M3& at(std::uint64_t token, std::uint64_t block) const {
+  /// A token's first scale.
+  [[nodiscard]] TILEWRIGHT_INLINE Float8E4M3* row_of(std::uint64_t token) const {
     const std::uint64_t row = first_row + token;
-    return data[(row / kTileRows * columns + block / kTileColumns * kTileColumns) * kTileRows +
-                row % 32 * 16 + row / 32 % 4 * kTileColumns + block % kTileColumns];
+    return data + row / kTileRows * columns * kTileRows + row % 32 * 16 +
+           row / 32 % 4 * kTileColumns;
+  }
+
+  /// How far from there the scale of `block` is.
+  template <class Unsigned>
+  [[nodiscard]] static TILEWRIGHT_INLINE Unsigned offset_of(Unsigned block) {
+    return block / kTileColumns * (kTileColumns * kTileRows) + block % kTileColumns;
+  }
+
+  [[nodiscard]] TILEWRIGHT_INLINE Float8E4M3& at(std::uint64_t token, std::uint64_t block) const {
+    return row_of(token)[offset_of(block)];
   }
 };
 

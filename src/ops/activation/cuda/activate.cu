@@ -6,28 +6,47 @@ namespace tilewright::cuda {
 namespace {
 
 /// Two vectors are in flight for each thread either way, which memory's latency needs.
-template <class T, bool kGated>
+/// `kWhole` promises rows of whole, aligned chunks.
+template <class T, Gate kGate, bool kWhole>
 struct Activate {
-  static constexpr int kCount = (kGated ? 1 : 2) * kPerVector<T>;
+  static constexpr int kCount = (kGate == Gate::kNone ? 2 : 1) * kPerVector<T>;
   ActivateParams params;
 
   TILEWRIGHT_DEVICE void operator()(int64_t row, int64_t piece) const {
     const int64_t column = piece * kCount;
     const T* const x = params.x.row<T>(row);
-    const auto results = activate_chunk<kCount, T>(
-        column, params.width, params.options,
-        [&](int64_t index, int64_t count) { return load_chunk<kCount>(x + index, count); });
-    store_chunk(params.out.row<T>(row) + column, encode<T>(results), params.width - column);
+    ActivationOptions options = params.options;
+    options.gate = kGate;
+    const auto results =
+        activate_chunk<kCount, T>(column, params.width, options, [&](int64_t index, int64_t count) {
+          return load_chunk<kCount>(x + index, whole_if<kWhole>(count));
+        });
+    store_chunk(params.out.row<T>(row) + column, encode<T>(results),
+                whole_if<kWhole>(params.width - column));
   }
 };
 
+template <class T, Gate kGate>
+void launch_as(const ActivateParams& params, cudaStream_t stream) {
+  const auto run = [&]<class Body>(const Body& body) {
+    for_each_piece(params.out.count(), ceil_div(params.width, Body::kCount), stream, body);
+  };
+  using Quick = Activate<T, kGate, true>;
+  const bool whole = params.width % Quick::kCount == 0 && params.x.aligned_to(kVectorBytes) &&
+                     params.out.aligned_to(kVectorBytes);
+  whole ? run(Quick{params}) : run(Activate<T, kGate, false>{params});
+}
+
 void launch(const ActivateParams& params, cudaStream_t stream) {
   visit_float(params.x.dtype(), [&]<class T>() {
-    const auto run = [&]<class Body>(const Body& body) {
-      for_each_piece(params.out.count(), ceil_div(params.width, Body::kCount), stream, body);
-    };
-    const bool gated = params.options.gate != Gate::kNone;
-    gated ? run(Activate<T, true>{params}) : run(Activate<T, false>{params});
+    switch (params.options.gate) {
+      case Gate::kNone:
+        return launch_as<T, Gate::kNone>(params, stream);
+      case Gate::kHalves:
+        return launch_as<T, Gate::kHalves>(params, stream);
+      case Gate::kInterleaved:
+        return launch_as<T, Gate::kInterleaved>(params, stream);
+    }
   });
 }
 

@@ -29,7 +29,8 @@ class RowOutput {
  public:
   TILEWRIGHT_DEVICE RowOutput(const PagedAttentionParams& params, const QueryRow& row, float factor)
       : params_(params),
-        row_(row),
+        scales_(params.block_scales.row_of(row.token)),
+        first_block_(row.head * static_cast<unsigned>(params.values.width / kNvfp4Block)),
         out_(params.out.at(row.token, row.head)),
         width_(row.live ? static_cast<int>(params.values.width) : 0),
         factor_(factor) {}
@@ -61,22 +62,22 @@ class RowOutput {
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) codes |= encode_float4<int>(results[i] * gain) << 4 * i;
     if (scale == 0) codes = 0;
-    if (channel >= width_) return;
+    // With no more than a store under each condition, the blocks of a row overlap.
     std::byte* const target = out_ + channel / 2;
+    const bool inside = channel < width_;
     if constexpr (kAligned) {
-      *reinterpret_cast<std::uint16_t*>(target) = codes;
-    } else {
+      if (inside) *reinterpret_cast<std::uint16_t*>(target) = codes;
+    } else if (inside) {
       target[0] = static_cast<std::byte>(codes);
       target[1] = static_cast<std::byte>(codes >> 8);
     }
-    if (lane_index() % (kNvfp4Block / kQuad) == 0) {
-      const unsigned block = row_.head * (width_ / kNvfp4Block) + channel / kNvfp4Block;
-      scales.at(row_.token, block).bits = scale;
-    }
+    const unsigned offset = BlockScales::offset_of(first_block_ + channel / unsigned{kNvfp4Block});
+    if (inside && lane_index() % (kNvfp4Block / kQuad) == 0) scales_[offset].bits = scale;
   }
 
   const PagedAttentionParams& params_;
-  QueryRow row_;
+  Float8E4M3* scales_;
+  unsigned first_block_;
   std::byte* out_;
   int width_;
   float factor_;

@@ -12,8 +12,6 @@ namespace {
 
 constexpr int kMinThreads = 128;
 constexpr int kMaxThreads = 1024;
-/// Chunks for each thread. The rest of a longer row is read again, from L2.
-constexpr int kKept = 2;
 
 enum class Form : std::uint8_t {
   kPlain,     ///< Whole, aligned chunks, with a weight and no bias.
@@ -65,26 +63,33 @@ class Row {
         generate<kCount>([&](int i) { return fmaf(residual[i], params_.residual_scale, x[i]); }));
   }
 
-  TILEWRIGHT_DEVICE void write(int64_t column, const Stored& sum, float rstd) const {
-    const bool weighted = kForm != Form::kAny || params_.weight != nullptr;
+  TILEWRIGHT_DEVICE Stored weight(int64_t column) const {
+    return weighted() ? load(params_.weight, column) : Stored{};
+  }
+
+  TILEWRIGHT_DEVICE void write_sum(int64_t column, const Stored& sum) const {
+    if (sum_ != nullptr) store_chunk(sum_ + column, sum, count_from(column));
+  }
+
+  TILEWRIGHT_DEVICE void write(int64_t column, const Stored& sum, const Stored& weight,
+                               float rstd) const {
     const bool biased = kForm == Form::kAny && params_.bias != nullptr;
-    const auto weight = decode(weighted ? load(params_.weight, column) : Stored{});
+    const auto gain = decode(weight);
     const auto bias = decode(biased ? load(params_.bias, column) : Stored{});
-    const float offset = params_.weight_offset + (weighted ? 0.0F : 1.0F);
+    const float offset = params_.weight_offset + (weighted() ? 0.0F : 1.0F);
     const auto z = decode(sum);
     const auto results =
-        generate<kCount>([&](int i) { return fmaf(z[i] * rstd, weight[i] + offset, bias[i]); });
-    if (sum_ != nullptr) store_chunk(sum_ + column, sum, count_from(column));
+        generate<kCount>([&](int i) { return fmaf(z[i] * rstd, gain[i] + offset, bias[i]); });
     store_chunk(out_ + column, encode<Out>(results), count_from(column));
   }
 
  private:
+  TILEWRIGHT_DEVICE bool weighted() const {
+    return kForm != Form::kAny || params_.weight != nullptr;
+  }
+
   TILEWRIGHT_DEVICE auto count_from(int64_t column) const {
-    if constexpr (kForm == Form::kAny) {
-      return params_.width - column;
-    } else {
-      return Whole{};
-    }
+    return whole_if<kForm != Form::kAny>(params_.width - column);
   }
 
   TILEWRIGHT_DEVICE Stored load(const void* source, int64_t column) const {
@@ -106,7 +111,8 @@ TILEWRIGHT_DEVICE float add_squares(float sum, const Stored& chunk) {
   return sum;
 }
 
-template <class In, class Out, Form kForm>
+/// Each thread keeps `kKept` chunks. The rest of a longer row is read again, from L2.
+template <class In, class Out, Form kForm, int kKept>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     normalize_rows(const __grid_constant__ RmsNormParams params) {
   using Operands = Row<In, Out, kForm>;
@@ -142,20 +148,40 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     pin(kept[i].words);  // Or the compiler keeps the widened values, and fewer blocks fit.
   }
 
+  // These overlap the wait for the other threads' sums.
+  typename Operands::Stored weights[kKept];
+  for_each_kept([&](int i, unsigned column) {
+    weights[i] = row.weight(column);
+    row.write_sum(column, kept[i]);
+  });
+
   const float rstd = rsqrtf(row_sum(squares) / static_cast<float>(params.width) + params.eps);
-  for_each_kept([&](int i, unsigned column) { row.write(column, kept[i], rstd); });
-  for_each_other([&](int64_t column, const auto& z) { row.write(column, z, rstd); });
+  for_each_kept([&](int i, unsigned column) { row.write(column, kept[i], weights[i], rstd); });
+  for_each_other([&](int64_t column, const auto& z) {
+    row.write_sum(column, z);
+    row.write(column, z, row.weight(column), rstd);
+  });
   if (params.rstd && threadIdx.x == 0 && width > 0) *params.rstd.row<float>(index) = rstd;
+}
+
+template <class In, class Out, Form kForm, int kKept>
+void launch_keeping(const RmsNormParams& params, cudaStream_t stream) {
+  const unsigned across = std::bit_ceil<unsigned>(
+      std::min<int64_t>(ceil_div(params.width, kKept * kPerVector<In>), kMaxThreads));
+  const dim3 threads(across, ceil_div(kMinThreads, across));
+  launch_kernel(normalize_rows<In, Out, kForm, kKept>,
+                {.blocks = ceil_div(params.x.count(), threads.y), .threads = threads}, stream,
+                params);
 }
 
 template <class In, class Out, Form kForm>
 void launch_as(const RmsNormParams& params, cudaStream_t stream) {
-  const unsigned across = std::bit_ceil<unsigned>(
-      std::min<int64_t>(ceil_div(params.width, kKept * kPerVector<In>), kMaxThreads));
-  const dim3 threads(across, ceil_div(kMinThreads, across));
-  launch_kernel(normalize_rows<In, Out, kForm>,
-                {.blocks = ceil_div(params.x.count(), threads.y), .threads = threads}, stream,
-                params);
+  // A residual already puts two loads in flight, and a short row then fits one warp.
+  if constexpr (kForm == Form::kResidual) {
+    if (params.width <= kWarp * kPerVector<In>)
+      return launch_keeping<In, Out, kForm, 1>(params, stream);
+  }
+  launch_keeping<In, Out, kForm, 2>(params, stream);
 }
 
 template <class In, class Out>
