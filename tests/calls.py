@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from harness import assert_same_bits, bits
+from quantized import random_bytes, random_scales
 from tilewright import ops
 
 OPS = [name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))]
@@ -14,7 +15,12 @@ each_op = pytest.mark.parametrize("op", OPS)
 
 THREADED_ROWS = 200  # Enough work for several threads, in every op that has threads.
 # Arguments whose first dimension must be contiguous.
-CONTIGUOUS = {"gather_packed_rows": {"packed"}, "linear": {"bias"}, "rms_norm": {"weight", "bias"}}
+CONTIGUOUS = {
+    "gather_packed_rows": {"packed"},
+    "linear": {"bias"},
+    "quantized_linear": {"bias"},
+    "rms_norm": {"weight", "bias"},
+}
 _WIDTH, _HEADS, _HEAD_SIZE, _PAGE_SIZE = 528, 6, 88, 16
 
 
@@ -59,6 +65,15 @@ def _latent_cache(rows):
     }
 
 
+def _quantized_weight(channels):
+    return {
+        "codes": random_bytes(channels, _WIDTH // 2),
+        "scales": random_scales((channels, 11), torch.bfloat16, 2**-6, powers_of_two=True),
+        "zeros": random_bytes(channels, 11, below=16),
+        "code": "uint4",
+    }
+
+
 _EXAMPLES = {
     "activate": lambda rows: {
         "out": _floats(rows, _WIDTH),
@@ -75,6 +90,12 @@ _EXAMPLES = {
         "repetition": torch.rand(rows) + 1,
         "frequency": torch.rand(rows),
         "presence": torch.rand(rows),
+    },
+    "dequantize_weight": lambda rows: {
+        "out": _floats(rows, _WIDTH),
+        **_quantized_weight(rows),
+        "offsets": _floats(rows, 11),
+        "groups": torch.randint(11, (_WIDTH,)),
     },
     "filter_logits": lambda rows: {"out": _floats(rows, _WIDTH), **_filters(rows)},
     "gather_packed_rows": lambda rows: {
@@ -121,6 +142,29 @@ _EXAMPLES = {
         "log_sum_exp": torch.randn(rows, _HEADS),
     },
     "quantize_latent": lambda rows: {**_latent_planes(rows), "key": _floats(rows, 512)},
+    "quantized_linear": lambda rows: {
+        "out": _floats(rows, 40),
+        "x": _floats(rows, _WIDTH),
+        **_quantized_weight(80),
+        "groups": torch.randint(11, (_WIDTH,)),
+        "order": torch.randperm(_WIDTH),
+        "bias": _floats(80),
+        "product_scale": 0.75,
+        "activation": "swiglu_oai",
+        "gate": "halves",
+        "alpha": 1.25,
+        "limit": 1.5,
+        "residual": _floats(rows, 40),
+        "residual_scale": 0.5,
+    },
+    "repack_weight": lambda rows: {
+        "out": random_bytes(32 * rows, _WIDTH // 2),
+        **_quantized_weight(32 * rows),
+        "order": torch.randperm(_WIDTH),
+        "out_format": "rows",
+        "scales_out": _floats(rows, 11, 32),
+        "zeros_out": random_bytes(rows, 11, 32),
+    },
     "rms_norm": lambda rows: {
         **{name: _floats(rows, _WIDTH) for name in ("out", "x", "residual", "residual_out")},
         "weight": _floats(_WIDTH),

@@ -96,7 +96,9 @@ def test_each_argument_of_a_wrong_type_is_named(op):
             wrong.append(None)
         if name in tensors:
             wrong.append(tensors[name].double())
-        error = ValueError if name in ("activation", "gate", "layout") else TypeError
+        error = (
+            ValueError if isinstance(parameter.default, str) or name == "activation" else TypeError
+        )
         for value in wrong:
             with refused(f"^{op}: `{name}` must be .*, got ", *tensors.values(), error=error):
                 called(op, arguments | {name: value})
@@ -209,6 +211,7 @@ def test_an_output_may_not_overlap_any_other_argument(op):
     [
         ("filter_logits", "out", "logits"),
         ("linear", "out", "residual"),
+        ("quantized_linear", "out", "residual"),
         ("rms_norm", "out", "x"),
         ("rms_norm", "residual_out", "residual"),
     ],

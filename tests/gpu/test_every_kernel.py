@@ -6,6 +6,8 @@ import torch
 from calls import called, each_op, example, on_gpu, tensors_of
 from harness import assert_same_bits
 from paged import Batch
+from quantized import each_kind, usual_weight
+from quantized_products import check_rows, inputs_of
 from tilewright import ops
 
 E4M3 = torch.float8_e4m3fn
@@ -44,6 +46,13 @@ def test_agrees_with_the_cpu(op):
 def test_attention(anywhere, dtype, cache_dtype, size, page_size):
     lengths = [(1, 700), (40, 1190), (70, 70)]
     Batch(anywhere, lengths, (4, 2), (size, size), page_size, dtype, cache_dtype).check()
+
+
+@pytest.mark.parametrize("anywhere", ["cuda"], indirect=True)
+@each_kind
+def test_quantized_linear(anywhere, kind):
+    for group_size, x_kind in zip((128, 0), inputs_of(kind)[::4], strict=False):
+        check_rows(anywhere, usual_weight(kind, 144, 384, group_size), x_kind, (3, 130))
 
 
 @pytest.mark.usefixtures("gpu")

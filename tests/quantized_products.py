@@ -1,0 +1,142 @@
+"""Arguments for `quantized_linear`, and the check of its result against float64."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import references
+from harness import FLOATS, assert_rounded
+from quantized import E4M3, SCALED_KINDS, has_zeros, random_scales
+from tilewright import ops
+
+FLOAT_INPUTS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+_SCALINGS = ("tensor", "token", "group")
+
+
+def inputs_of(kind):
+    """The kinds of x that a kind of weight takes."""
+    dtype = "e4m3" if kind.endswith("e4m3") else "int8"
+    quantized = [] if kind.startswith("aqlm") else [f"{dtype}_{each}" for each in _SCALINGS]
+    return [*FLOAT_INPUTS, *quantized]
+
+
+def skip_f32_on_a_gpu(memory, x_kind):
+    if memory.on_gpu and x_kind == "f32":
+        pytest.skip("a GPU takes no f32 x")
+
+
+def random_input(x_kind, rows, depth, group_size=32):
+    """The arguments `x` and `x_scales`."""
+    if x_kind in FLOAT_INPUTS:
+        return {"x": torch.randn(rows, depth).to(FLOAT_INPUTS[x_kind])}
+    dtype, scaling = x_kind.split("_")
+    if dtype == "int8":
+        x = torch.randint(-128, 128, (rows, depth), dtype=torch.int8)
+    else:
+        x = references.to_fp8(64 * torch.randn(rows, depth), E4M3)
+    groups = math.ceil(depth / group_size)
+    shape = {"tensor": (1,), "token": (rows, 1), "group": (rows, groups)}[scaling]
+    return {"x": x, "x_scales": random_scales(shape, torch.float32, 2**-5)}
+
+
+def _scale_of_each_input(x_scales, depth):
+    groups = x_scales.shape[1] if x_scales.ndim == 2 else 1
+    size = math.ceil(depth / groups)
+    if size % 32 or depth % groups:
+        size = max(32, 2 ** math.ceil(math.log2(size)))
+    return x_scales.double().reshape(-1, groups)[:, torch.arange(depth) // size]
+
+
+def _slack(x, x_dtype, weight, on_gpu):
+    """What docs/weights.md lets each sum be off by, for the float64 `x`."""
+    terms = (x.abs() @ weight.magnitude.T).amax(-1, keepdim=True)
+    # Tensor cores keep about 14 bits of a short sum of fp8 products.
+    slack = terms * (2**-12 if on_gpu and x_dtype is E4M3 else 1e-6)
+    dtype = torch.bfloat16 if x_dtype is E4M3 else x_dtype
+    if not weight.may_round or dtype not in (torch.bfloat16, torch.float16):
+        return slack
+    if torch.equal(weight.exact.to(dtype).double(), weight.exact):
+        return slack
+    # Roundings of weights, and on a GPU of scales, are independent of x's signs. So they add up as
+    # squares, and this is over seven standard deviations.
+    info = torch.finfo(dtype)
+    spread = (x.square() @ weight.magnitude.clamp(min=info.tiny).square().T).sqrt()
+    return slack + (6 if on_gpu else 3.5) * info.eps / 2 * spread
+
+
+def assert_product(out, weight, x, x_scales=None, *, on_gpu, product_scale=1.0, **epilogue):
+    inputs = product_scale * references.exact(x).flatten(0, -2)
+    if x_scales is not None:
+        inputs *= _scale_of_each_input(x_scales, x.shape[-1])
+    if "order" in weight.arguments:
+        inputs = inputs[:, weight["order"]]
+    slack = _slack(inputs, x.dtype, weight, on_gpu)
+    residual_scale = epilogue.pop("residual_scale", 1.0)
+    if epilogue.get("residual") is not None:
+        epilogue["residual"] = residual_scale * references.exact(epilogue["residual"]).flatten(
+            0, -2
+        )
+    if epilogue:  # An activation is at most 1.2 steep, and a gate multiplies by its partner.
+        sums = references.linear(inputs, weight.exact, epilogue.get("bias"))
+        gain = 2 * sums.abs().amax(-1, keepdim=True) + 4 if epilogue.get("gate") else 1.2
+        slack = (slack.amax(-1, keepdim=True) + 2e-6) * gain
+    assert_rounded(out.flatten(0, -2), references.linear(inputs, weight.exact, **epilogue), slack)
+
+
+def multiply(memory, weight, x, out_dtype=torch.float32, **options):
+    width = len(weight.exact) // (2 if "gate" in options else 1)
+    out = memory.poisoned((*x.shape[:-1], width), out_dtype)
+    ops.quantized_linear(out, x, **weight.arguments, **options)
+    return out
+
+
+def check(memory, weight, x, out_dtype=torch.float32, **options):
+    """An f32 result hides nothing behind its own rounding."""
+    out = multiply(memory, weight, x, out_dtype, **options)
+    assert_product(out, weight, x, on_gpu=memory.on_gpu, **options)
+
+
+def check_rows(memory, weight, x_kind, row_counts, x_group_size=32):
+    """With every tensor guarded, and results in f32 and in 16 bits by turns."""
+    weight = weight.changed(memory.put)
+    for index, rows in enumerate(row_counts):
+        given = random_input(x_kind, rows, weight.exact.shape[1], x_group_size)
+        out_dtype = FLOAT_INPUTS.get(x_kind, torch.bfloat16) if index % 2 else torch.float32
+        check(memory, weight, out_dtype=out_dtype, **{n: memory.put(t) for n, t in given.items()})
+
+
+def with_margin(memory, tensor, margin):
+    """The same values, in rows that are column slices of a wider, poisoned tensor."""
+    wide = memory.poisoned((*tensor.shape[:-1], tensor.shape[-1] + margin), tensor.dtype)
+    return wide[..., margin:].copy_(tensor)
+
+
+def strided(memory, weight):
+    """`weight` with each stride that is free changed."""
+    weight, format = weight.changed(memory.put), weight.arguments.get("format", "ggml")
+    for name in weight.arguments.keys() & {"scales", "zeros", "offsets", "groups", "order"}:
+        if weight[name].ndim < 3:
+            spaced = with_margin(memory, weight[name].t()[..., None], 1)
+            weight.arguments[name] = spaced[..., 0].t()
+    for name in weight.arguments.keys() & {"codes", "table"}:
+        if format not in ("aqlm", "packed"):
+            weight.arguments[name] = with_margin(memory, weight[name], 2 if format == "ggml" else 1)
+    return weight
+
+
+@st.composite
+def weight_options(draw, kind):
+    options = {"order": draw(st.booleans())}
+    if kind not in SCALED_KINDS:
+        return options
+    options["scales"] = draw(st.sampled_from([*FLOATS, E4M3, torch.uint8]))
+    options["group_size"] = draw(st.sampled_from([0, 1, 2, 7, 16, 24, 32, 48, 96, 128]))
+    options["global_scale"] = draw(st.sampled_from([None, -0.3]))
+    options["groups"] = "sparse" not in kind and draw(st.sampled_from([False, False, True]))
+    options["tiles"] = draw(st.booleans())
+    if has_zeros(kind):
+        options["zeros"] = draw(st.sampled_from([None, 1, torch.uint8, torch.int32]))
+        options["offsets"] = draw(st.sampled_from([None, None, *FLOATS]))
+    return options
