@@ -49,6 +49,19 @@ def _caches(pages):
     }
 
 
+def _codes(rows):
+    return torch.randint(-128, 128, (rows, _WIDTH), dtype=torch.int8)
+
+
+def _groups(rows):
+    shape = (rows, 5)
+    return {
+        "scales": torch.rand(shape),
+        "zeros": torch.randint(200, 300, shape, dtype=torch.int32),
+        "group_size": 128,
+    }
+
+
 def _latent_planes(rows):
     return {
         "values": _floats(rows, 448).to(torch.float8_e4m3fn),
@@ -91,6 +104,11 @@ _EXAMPLES = {
         "frequency": torch.rand(rows),
         "presence": torch.rand(rows),
     },
+    "dequantize": lambda rows: {
+        "out": _floats(rows, _WIDTH),
+        "codes": _codes(rows),
+        **_groups(rows),
+    },
     "dequantize_weight": lambda rows: {
         "out": _floats(rows, _WIDTH),
         **_quantized_weight(rows),
@@ -98,6 +116,11 @@ _EXAMPLES = {
         "groups": torch.randint(11, (_WIDTH,)),
     },
     "filter_logits": lambda rows: {"out": _floats(rows, _WIDTH), **_filters(rows)},
+    "gather_columns": lambda rows: {
+        "out": _floats(rows, 600),
+        "x": _floats(rows, _WIDTH),
+        "columns": torch.randint(_WIDTH, (600,)),
+    },
     "gather_packed_rows": lambda rows: {
         "out": _floats(rows, _WIDTH),
         "packed": _floats(40, _WIDTH),
@@ -140,6 +163,12 @@ _EXAMPLES = {
         "alibi_slopes": torch.rand(_HEADS) / 8,
         "sinks": torch.randn(_HEADS),
         "log_sum_exp": torch.randn(rows, _HEADS),
+    },
+    "quantize": lambda rows: {
+        "out": _codes(rows),
+        "x": _floats(rows, _WIDTH),
+        **_groups(rows),
+        "formula": "divide",
     },
     "quantize_latent": lambda rows: {**_latent_planes(rows), "key": _floats(rows, 512)},
     "quantized_linear": lambda rows: {

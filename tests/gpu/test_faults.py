@@ -14,6 +14,7 @@ FAULTS = [
     ("apply_penalties", "presence", math.inf, "must be finite"),
     ("dequantize_weight", "groups", 11, "`groups` must"),
     ("filter_logits", "top_p", 2, "`top_p` must be 0 to 1"),
+    ("gather_columns", "columns", 528, "`columns` must stay within"),
     ("gather_packed_rows", "indices", 2**40, "`indices` must be below"),
     ("map_slots", "positions", 48, "`positions` must fall within"),
     ("map_slots", "query_starts", 99, "`query_starts` must ascend"),

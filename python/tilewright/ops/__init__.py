@@ -6,30 +6,36 @@ or `TypeError` before anything is written.
 
 from tilewright.ops._activation import activate
 from tilewright.ops._attention import paged_attention
+from tilewright.ops._gather import gather_columns
 from tilewright.ops._kv_cache import map_slots, write_kv_cache
 from tilewright.ops._latent_cache import quantize_latent, store_latent, write_latent_cache
 from tilewright.ops._linear import gather_packed_rows, linear, pack_weight
 from tilewright.ops._norm import rms_norm
+from tilewright.ops._quantize import dequantize, quantize
 from tilewright.ops._quantized_linear import dequantize_weight, quantized_linear, repack_weight
 from tilewright.ops._rotary import rotary
 from tilewright.ops._sampling import apply_penalties, filter_logits, sample
-from tilewright.ops._types import Activation, Gate, Layout, WeightCode, WeightFormat
+from tilewright.ops._types import Activation, Formula, Gate, Layout, WeightCode, WeightFormat
 
 __all__ = [
     "Activation",
+    "Formula",
     "Gate",
     "Layout",
     "WeightCode",
     "WeightFormat",
     "activate",
     "apply_penalties",
+    "dequantize",
     "dequantize_weight",
     "filter_logits",
+    "gather_columns",
     "gather_packed_rows",
     "linear",
     "map_slots",
     "pack_weight",
     "paged_attention",
+    "quantize",
     "quantize_latent",
     "quantized_linear",
     "repack_weight",

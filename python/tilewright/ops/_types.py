@@ -8,6 +8,9 @@ Gate = Literal["none", "halves", "interleaved"]
 Layout = Literal["rows", "packed"]
 """Element order: as the shape and strides say, or as `pack_weight` or `write_kv_cache` left it."""
 
+Formula = Literal["reciprocal", "divide", "ratio"]
+"""A code is round(x · (1/scale) + zero), round(x / scale) + zero or round(x · (largest / amax))."""
+
 WeightFormat = Literal[
     "rows", "packed", "columns", "gptq", "awq", "wna16", "marlin", "marlin_sparse", "qqq", "aqlm"
 ]

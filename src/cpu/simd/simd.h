@@ -54,14 +54,19 @@ TILEWRIGHT_INLINE F32 load(const T* source, Lanes lanes = {}) {
     return F32(zero_extend(load_halves(source, lanes)) << 16);
   } else if constexpr (std::is_same_v<T, Float16>) {
     return from_float16(load_halves(source, lanes));
-  } else if constexpr (Float8<T>) {
+  } else if constexpr (sizeof(T) == 1) {
     T codes[kLanes] = {};
     if constexpr (kIsFull<Lanes>) {
       std::memcpy(codes, source, kLanes);
     } else {
       std::memcpy(codes, source, lanes.count);
     }
-    return load_quickly(codes) * kQuickLoadGain<T>;
+    if constexpr (Float8<T>) {
+      return load_quickly(codes) * kQuickLoadGain<T>;
+    } else {
+      static_assert(std::is_same_v<T, std::int8_t>);
+      return __builtin_convertvector(zero_extend(load_bytes(codes)) << 16 >> 16, F32);
+    }
   } else {
     static_assert(std::is_same_v<T, float>);
     return F32(load_words(source, lanes));

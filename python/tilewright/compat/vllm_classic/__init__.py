@@ -12,16 +12,26 @@ from tilewright.compat.vllm_classic._elementwise import (
     rotary_embedding,
     silu_and_mul,
 )
+from tilewright.compat.vllm_classic._quantize import (
+    convert_fp8,
+    permute_cols,
+    scaled_fp8_quant,
+    scaled_int8_quant,
+)
 
 __all__ = [
     "batched_rotary_embedding",
+    "convert_fp8",
     "fused_add_rms_norm",
     "gelu_and_mul",
     "gelu_fast",
     "gelu_new",
     "gelu_quick",
     "gelu_tanh_and_mul",
+    "permute_cols",
     "rms_norm",
     "rotary_embedding",
+    "scaled_fp8_quant",
+    "scaled_int8_quant",
     "silu_and_mul",
 ]

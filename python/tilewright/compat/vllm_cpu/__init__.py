@@ -29,6 +29,13 @@ from tilewright.compat.vllm_cpu._linear import (
     weight_packed_linear,
 )
 from tilewright.compat.vllm_cpu._memory import init_cpu_memory_env
+from tilewright.compat.vllm_cpu._quantize import (
+    dynamic_per_token_scaled_fp8_quant,
+    dynamic_scaled_fp8_quant,
+    dynamic_scaled_int8_quant,
+    static_scaled_fp8_quant,
+    static_scaled_int8_quant,
+)
 
 __all__ = [
     "activation_lut_bf16",
@@ -38,6 +45,9 @@ __all__ = [
     "cpu_attn_has_isa",
     "cpu_attn_reshape_and_cache",
     "create_onednn_mm_handler",
+    "dynamic_per_token_scaled_fp8_quant",
+    "dynamic_scaled_fp8_quant",
+    "dynamic_scaled_int8_quant",
     "fused_add_rms_norm",
     "gelu_and_mul",
     "gelu_fast",
@@ -53,5 +63,7 @@ __all__ = [
     "rms_norm",
     "rotary_embedding",
     "silu_and_mul",
+    "static_scaled_fp8_quant",
+    "static_scaled_int8_quant",
     "weight_packed_linear",
 ]
