@@ -20,6 +20,7 @@ CONTIGUOUS = {
     "linear": {"bias"},
     "quantized_linear": {"bias"},
     "rms_norm": {"weight", "bias"},
+    "rms_norm_quantize": {"weight", "bias"},
 }
 _WIDTH, _HEADS, _HEAD_SIZE, _PAGE_SIZE = 528, 6, 88, 16
 
@@ -96,6 +97,9 @@ _EXAMPLES = {
         "alpha": 1.25,
         "limit": 1.5,
     },
+    "activate_quantize": lambda rows: (
+        _EXAMPLES["activate"](rows) | {"out": _codes(rows), **_groups(rows)}
+    ),
     "apply_penalties": lambda rows: {
         "logits": _floats(rows, _WIDTH),
         "generated_tokens": torch.randint(-1, _WIDTH, (rows, 30)),
@@ -203,6 +207,9 @@ _EXAMPLES = {
         "residual_scale": 0.5,
         "rstd": torch.randn(rows),
     },
+    "rms_norm_quantize": lambda rows: (
+        _EXAMPLES["rms_norm"](rows) | {"out": _codes(rows), **_groups(rows)}
+    ),
     "rotary": lambda rows: {
         "query": _floats(rows, _WIDTH),
         "key": _floats(rows, _HEADS // 2, _HEAD_SIZE),

@@ -8,7 +8,9 @@
 
 #include <cstdint>
 
+#include "tilewright/activation.h"
 #include "tilewright/export.h"
+#include "tilewright/norm.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright {
@@ -33,6 +35,16 @@ struct QuantizeOptions {
 /// code, or with `zeros` (max - min) / the span of the codes, rounded to the dtype of `scales`.
 TILEWRIGHT_API void quantize(const Tensor& out, const Tensor& x, const Tensor& scales,
                              const QuantizeOptions& options = {});
+
+// These two give the bits of `rms_norm` or `activate` in x's dtype, followed by `quantize`, in one
+// pass over memory. So one scale for several rows must be static.
+
+TILEWRIGHT_API void rms_norm_quantize(const Tensor& out, const Tensor& x, const Tensor& scales,
+                                      const QuantizeOptions& options, const RmsNormOptions& norm);
+
+TILEWRIGHT_API void activate_quantize(const Tensor& out, const Tensor& x, const Tensor& scales,
+                                      const QuantizeOptions& options,
+                                      const ActivationOptions& activation);
 
 struct DequantizeOptions {
   Tensor zeros;

@@ -73,6 +73,7 @@ int call(Result (*function)(Parameters...), const TVMFFIAny* values, int count,
   }
 
 TILEWRIGHT_BIND(activate)
+TILEWRIGHT_BIND(activate_quantize)
 TILEWRIGHT_BIND(apply_penalties)
 TILEWRIGHT_BIND(dequantize)
 TILEWRIGHT_BIND(dequantize_weight)
@@ -88,6 +89,7 @@ TILEWRIGHT_BIND(quantize_latent)
 TILEWRIGHT_BIND(quantized_linear)
 TILEWRIGHT_BIND(repack_weight)
 TILEWRIGHT_BIND(rms_norm)
+TILEWRIGHT_BIND(rms_norm_quantize)
 TILEWRIGHT_BIND(rotary)
 TILEWRIGHT_BIND(sample)
 TILEWRIGHT_BIND(store_latent)

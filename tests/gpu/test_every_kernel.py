@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from calls import called, each_op, example, on_gpu, tensors_of
+from calls import assert_same_tensors, called, each_op, example, on_gpu, tensors_of
 from harness import assert_same_bits
 from paged import Batch
 from quantized import each_kind, usual_weight
@@ -27,8 +27,17 @@ def test_agrees_with_the_cpu(op):
     for name, tensor in tensors_of(expected).items():
         if tensor.dtype in (torch.bfloat16, torch.float32):
             torch.testing.assert_close(got[name].cpu(), tensor, rtol=2**-6, atol=2**-7)
+        elif op.endswith("_quantize"):  # The first step may differ in its last bit.
+            torch.testing.assert_close(got[name].cpu().int(), tensor.int(), rtol=0, atol=2)
         else:
             assert_same_bits(got[name], tensor)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_quantizing_a_tensor_across_blocks():
+    out, x = torch.zeros(40, 1008, dtype=E4M3), torch.randn(40, 1008)
+    arguments = {"out": out, "x": x, "scales": torch.zeros(1)}
+    assert_same_tensors(called("quantize", on_gpu(arguments)), called("quantize", arguments))
 
 
 @pytest.mark.parametrize("anywhere", ["cuda", "cuda_prefill"], indirect=True)

@@ -124,7 +124,7 @@ def test_bounds_on_amax(anywhere, code):
     x = torch.randn(3, 64) * torch.tensor([[1e-4], [1], [100]])
     got = check(anywhere, x, code, (3,), min_amax=0.125, max_amax=torch.tensor([20.0]))
     amax = got.scales * quantizers.RANGES[code][1]
-    assert amax.tolist() == pytest.approx([0.125, x[1].abs().max(), 20])
+    assert amax.tolist() == pytest.approx([0.125, x[1].abs().max().item(), 20])
 
 
 @pytest.mark.parametrize("formula", ["reciprocal", "divide"])

@@ -46,6 +46,16 @@ class Setup:
     def on_gpu(self) -> bool:
         return self.device == "cuda"
 
+    @property
+    def token_counts(self) -> tuple[int, ...]:
+        """For ops that only stream their rows."""
+        return (1, 512, 16384) if self.on_gpu else (1, 16, 512)
+
+    def dram_bytes(self, *moved: Tensor) -> int:
+        """The bytes of these reads and writes, if a GPU's cache cannot hold them."""
+        total = sum(each.nbytes for each in moved)
+        return total if self.on_gpu and self.copy_count(total) == 1 else 0
+
     def copy_count(self, bytes_each: int) -> int:
         """How many copies to rotate through so that each is read from DRAM, as in a real model."""
         return -(-uncached_bytes(self.device) // bytes_each)

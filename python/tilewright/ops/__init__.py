@@ -11,7 +11,7 @@ from tilewright.ops._kv_cache import map_slots, write_kv_cache
 from tilewright.ops._latent_cache import quantize_latent, store_latent, write_latent_cache
 from tilewright.ops._linear import gather_packed_rows, linear, pack_weight
 from tilewright.ops._norm import rms_norm
-from tilewright.ops._quantize import dequantize, quantize
+from tilewright.ops._quantize import activate_quantize, dequantize, quantize, rms_norm_quantize
 from tilewright.ops._quantized_linear import dequantize_weight, quantized_linear, repack_weight
 from tilewright.ops._rotary import rotary
 from tilewright.ops._sampling import apply_penalties, filter_logits, sample
@@ -25,6 +25,7 @@ __all__ = [
     "WeightCode",
     "WeightFormat",
     "activate",
+    "activate_quantize",
     "apply_penalties",
     "dequantize",
     "dequantize_weight",
@@ -40,6 +41,7 @@ __all__ = [
     "quantized_linear",
     "repack_weight",
     "rms_norm",
+    "rms_norm_quantize",
     "rotary",
     "sample",
     "store_latent",

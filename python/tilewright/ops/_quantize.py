@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from tilewright.ops._define import Written, op
-from tilewright.ops._types import Formula
+from tilewright.ops._types import Activation, Formula, Gate
 
 
 @op
@@ -28,6 +28,56 @@ def quantize(
     Unless they are `static`, both are written. A scale is amax / the largest code, with amax at
     most the f32 `max_amax` and then at least `min_amax`. With `zeros` it is (max - min) / the span
     of the codes. It is rounded to the dtype of `scales` before it is used.
+    """
+
+
+@op
+def rms_norm_quantize(
+    out: Written,
+    x: Tensor,
+    scales: Written,
+    zeros: Written | None = None,
+    *,
+    static: bool = False,
+    group_size: int = 0,
+    formula: Formula = "reciprocal",
+    min_amax: float = 0.0,
+    max_amax: Tensor | None = None,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    residual_scale: float = 1.0,
+    residual_out: Written | None = None,
+    rstd: Written | None = None,
+) -> None:
+    """The bits of `rms_norm` in x's dtype and then `quantize`, in one pass over memory.
+
+    One scale for several rows must be static.
+    """
+
+
+@op
+def activate_quantize(
+    out: Written,
+    x: Tensor,
+    scales: Written,
+    zeros: Written | None = None,
+    *,
+    static: bool = False,
+    group_size: int = 0,
+    formula: Formula = "reciprocal",
+    min_amax: float = 0.0,
+    max_amax: Tensor | None = None,
+    activation: Activation = "identity",
+    gate: Gate = "none",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+) -> None:
+    """The bits of `activate` and then `quantize`, in one pass over memory.
+
+    One scale for several rows must be static.
     """
 
 

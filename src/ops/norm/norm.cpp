@@ -8,13 +8,10 @@
 
 namespace tilewright {
 
-void rms_norm(const Tensor& out, const Tensor& x, const RmsNormOptions& options) {
-  Checks checks(RmsNormParams::kName);
+RmsNormParams check_norm(Checks& checks, const Tensor& x, const RmsNormOptions& options) {
   checks.input("x", x).floating().dense();
   const int64_t width = x.size(-1);
   checks.require(width > 0, "x", "have at least one channel", width);
-  const Argument written = checks.output("out", out).shape_with_width(x, width).dense();
-  x.dtype == DType::kFloat32 ? written.floating() : written.dtype(x.dtype);
   checks.optional_input("weight", options.weight).dtype(x.dtype).shape({width}).dense();
   checks.optional_input("bias", options.bias).dtype(x.dtype).shape({width}).dense();
   checks.optional_input("residual", options.residual).like(x).dense();
@@ -32,21 +29,28 @@ void rms_norm(const Tensor& out, const Tensor& x, const RmsNormOptions& options)
                  options.residual_scale);
   checks.require(options.residual || !options.residual_out, "residual_out",
                  "come with a `residual`", "none");
+  return {.x = Rows(x),
+          .residual = Rows(options.residual),
+          .residual_out = Rows(options.residual_out),
+          .rstd = Rows(options.rstd, options.rstd.rank),
+          .weight = options.weight.data,
+          .bias = options.bias.data,
+          .width = width,
+          .eps = options.eps,
+          .weight_offset = options.weight_offset,
+          .residual_scale = options.residual_scale};
+}
+
+void rms_norm(const Tensor& out, const Tensor& x, const RmsNormOptions& options) {
+  Checks checks(RmsNormParams::kName);
+  RmsNormParams params = check_norm(checks, x, options);
+  const Argument written = checks.output("out", out).shape_with_width(x, params.width).dense();
+  x.dtype == DType::kFloat32 ? written.floating() : written.dtype(x.dtype);
   checks.require(out.dtype == x.dtype || options.residual_out || !options.residual, "residual",
                  "come with a `residual_out` if `out` is narrower than `x`", "none");
   const Device device = checks.finish({{out, x}, {options.residual_out, options.residual}});
-  if (x.numel() == 0) return;
-  launch(device, RmsNormParams{.out = Rows(out),
-                               .x = Rows(x),
-                               .residual = Rows(options.residual),
-                               .residual_out = Rows(options.residual_out),
-                               .rstd = Rows(options.rstd, options.rstd.rank),
-                               .weight = options.weight.data,
-                               .bias = options.bias.data,
-                               .width = width,
-                               .eps = options.eps,
-                               .weight_offset = options.weight_offset,
-                               .residual_scale = options.residual_scale});
+  params.out = Rows(out);
+  if (x.numel() > 0) launch(device, params);
 }
 
 }  // namespace tilewright

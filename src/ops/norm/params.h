@@ -1,7 +1,8 @@
 #pragma once
 
-#include "core/views.h"
+#include "core/checks.h"
 #include "formats/floats.h"
+#include "tilewright/norm.h"
 
 namespace tilewright {
 
@@ -28,5 +29,8 @@ struct RmsNormParams {
     });
   }
 };
+
+/// Declares `x` and the tensors of `options` to `checks`. The result has no `out` yet.
+RmsNormParams check_norm(Checks& checks, const Tensor& x, const RmsNormOptions& options);
 
 }  // namespace tilewright

@@ -2,6 +2,7 @@
 
 #include "core/views.h"
 #include "formats/fp8.h"
+#include "ops/norm/params.h"
 #include "tilewright/quantize.h"
 
 namespace tilewright {
@@ -34,6 +35,10 @@ struct Codes {
 
   [[nodiscard]] TILEWRIGHT_INLINE Range columns(int64_t group) const {
     return Range{group * group_size, (group + 1) * group_size}.within({0, width});
+  }
+
+  [[nodiscard]] TILEWRIGHT_INLINE Range columns(Range groups) const {
+    return {groups.begin * group_size, columns(groups.end - 1).end};
   }
 
   /// The zero of every group, if there are no `zeros`.
@@ -85,8 +90,10 @@ struct Quantizer {
   float min_amax;
   const float* max_amax;
 
-  /// For when the scales are in memory. Long rows are cut, so that a single one still spreads.
-  [[nodiscard]] Quantizer as_static(int64_t run_length) const {
+  /// For the pass that writes the codes. If that only reads the scales, long rows are cut, so that
+  /// a single one still spreads.
+  [[nodiscard]] Quantizer in_runs(int64_t run_length) const {
+    if (scaling == Scaling::kPerGroup) return *this;
     Quantizer result = *this;
     result.out = out.cut(run_length);
     result.scaling = Scaling::kStatic;
@@ -98,6 +105,19 @@ struct QuantizeParams {
   static constexpr const char* kName = "quantize";
   Quantizer quantizer;
   Rows x;
+};
+
+struct RmsNormQuantizeParams {
+  static constexpr const char* kName = "rms_norm_quantize";
+  Quantizer quantizer;
+  RmsNormParams norm;  ///< Without an `out`.
+};
+
+struct ActivateQuantizeParams {
+  static constexpr const char* kName = "activate_quantize";
+  Quantizer quantizer;
+  Rows x;
+  ActivationOptions activation;
 };
 
 struct DequantizeParams {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/checks.h"
+#include "ops/activation/params.h"
 #include "ops/launch.h"
 #include "ops/quantize/params.h"
 
@@ -100,6 +101,11 @@ Quantizer check_quantizer(Checks& checks, const Tensor& out, const Tensor& x, in
           .max_amax = static_cast<const float*>(options.max_amax.data)};
 }
 
+void require_one_pass(const Checks& checks, const Quantizer& quantizer) {
+  checks.require(quantizer.scaling != Scaling::kPerTensor || !quantizer.out.rows, "scales",
+                 "be static, or have a row for each row of `x`", "one element");
+}
+
 }  // namespace
 
 void quantize(const Tensor& out, const Tensor& x, const Tensor& scales,
@@ -109,6 +115,29 @@ void quantize(const Tensor& out, const Tensor& x, const Tensor& scales,
   const Quantizer quantizer = check_quantizer(checks, out, x, x.size(-1), scales, options);
   const Device device = checks.finish();
   if (x.numel() > 0) launch(device, QuantizeParams{.quantizer = quantizer, .x = Rows(x)});
+}
+
+void rms_norm_quantize(const Tensor& out, const Tensor& x, const Tensor& scales,
+                       const QuantizeOptions& options, const RmsNormOptions& norm) {
+  Checks checks(RmsNormQuantizeParams::kName);
+  const RmsNormParams first = check_norm(checks, x, norm);
+  const Quantizer quantizer = check_quantizer(checks, out, x, first.width, scales, options);
+  require_one_pass(checks, quantizer);
+  const Device device = checks.finish({{norm.residual_out, norm.residual}});
+  if (x.numel() > 0) launch(device, RmsNormQuantizeParams{.quantizer = quantizer, .norm = first});
+}
+
+void activate_quantize(const Tensor& out, const Tensor& x, const Tensor& scales,
+                       const QuantizeOptions& options, const ActivationOptions& activation) {
+  Checks checks(ActivateQuantizeParams::kName);
+  checks.input("x", x).floating().dense();
+  const int64_t width = check_activation(checks, activation, "x", x.size(-1));
+  const Quantizer quantizer = check_quantizer(checks, out, x, width, scales, options);
+  require_one_pass(checks, quantizer);
+  const Device device = checks.finish();
+  if (x.numel() == 0) return;
+  launch(device,
+         ActivateQuantizeParams{.quantizer = quantizer, .x = Rows(x), .activation = activation});
 }
 
 void dequantize(const Tensor& out, const Tensor& codes, const Tensor& scales,

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from tilewright.bench.case import Builders, Setup
-from tilewright.bench.cases import attention, cache, elementwise, linear, model, sampling
+from tilewright.bench.cases import attention, cache, elementwise, linear, model, quantize, sampling
 
 FAMILIES: dict[str, Callable[[Setup], Builders]] = {
     "call": elementwise.call_cases,
     "activation": elementwise.activation_cases,
     "norm": elementwise.norm_cases,
     "rotary": elementwise.rotary_cases,
+    "quantize": quantize.cases,
     "linear": linear.cases,
     "attention": attention.cases,
     "cache": cache.cases,

@@ -29,16 +29,6 @@ def _spellings(setup: Setup, name: str, *args: object) -> tuple[dict[str, Call],
     return {"adapter": partial(getattr(vllm_cpu, name), *args)}, peers
 
 
-def _token_counts(setup: Setup) -> tuple[int, ...]:
-    return (1, 512, 16384) if setup.on_gpu else (1, 16, 512)
-
-
-def _dram_bytes(setup: Setup, *moved: Tensor) -> int:
-    """The bytes of these reads and writes, if a GPU's cache cannot hold them."""
-    total = sum(each.nbytes for each in moved)
-    return total if setup.on_gpu and setup.copy_count(total) == 1 else 0
-
-
 def _copy_of(tensor: Tensor) -> Call:
     return partial(torch.empty_like(tensor).copy_, tensor.clone())
 
@@ -57,7 +47,7 @@ def _activation(setup: Setup, name: str, tokens: int, width: int) -> Case:
     ours = partial(ops.activate, out, x, activation, gate)
     adapter, vllm = _spellings(setup, name, out, x)
     peers = vllm | setup.pytorch_peers(plain, x)
-    return Case({"ops": ours, **adapter}, peers, check, _dram_bytes(setup, x, out))
+    return Case({"ops": ours, **adapter}, peers, check, setup.dram_bytes(x, out))
 
 
 def _norm(setup: Setup, tokens: int, width: int) -> Case:
@@ -76,7 +66,7 @@ def _norm(setup: Setup, tokens: int, width: int) -> Case:
         "torch.ops": partial(torch.ops.tilewright.rms_norm, *args),
     }
     peers = vllm | setup.pytorch_peers(functional.rms_norm, x, [width], weight, _EPS)
-    return Case(ways, peers, check, _dram_bytes(setup, x, out), copy=partial(out.copy_, x))
+    return Case(ways, peers, check, setup.dram_bytes(x, out), copy=partial(out.copy_, x))
 
 
 def _add_norm(setup: Setup, tokens: int, width: int) -> Case:
@@ -97,7 +87,7 @@ def _add_norm(setup: Setup, tokens: int, width: int) -> Case:
 
     adapter, vllm = _spellings(setup, "fused_add_rms_norm", x, residual, weight, _EPS)
     peers = vllm | setup.pytorch_peers(plain, x, residual, weight)
-    moved = _dram_bytes(setup, both, both)
+    moved = setup.dram_bytes(both, both)
     return Case({"ops": ours, **adapter}, peers, check, moved, copy=_copy_of(both))
 
 
@@ -127,7 +117,7 @@ def _rotary(setup: Setup, tokens: int, interleaved: bool) -> Case:
     adapter, vllm = _spellings(setup, "rotary_embedding", *args)
     peers = vllm | setup.pytorch_peers(lambda q, k: (turned(q), turned(k)), query, key)
     both = torch.cat((query, key), 1)
-    moved = _dram_bytes(setup, both, both)
+    moved = setup.dram_bytes(both, both)
     return Case({"ops": ours, **adapter}, peers, check, moved, copy=_copy_of(both))
 
 
@@ -136,7 +126,7 @@ def call_cases(setup: Setup) -> Builders:
 
 
 def activation_cases(setup: Setup) -> Builders:
-    shapes = [(tokens, 14336) for tokens in _token_counts(setup)]
+    shapes = [(tokens, 14336) for tokens in setup.token_counts]
     builders: Builders = {
         f"{name} {tokens}x{width}": partial(_activation, setup, name, tokens, width)
         for name in _ACTIVATIONS
@@ -148,7 +138,7 @@ def activation_cases(setup: Setup) -> Builders:
 
 
 def norm_cases(setup: Setup) -> Builders:
-    shapes = [(tokens, 4096) for tokens in _token_counts(setup)] + [
+    shapes = [(tokens, 4096) for tokens in setup.token_counts] + [
         (524288 if setup.on_gpu else 1200, 128)
     ]
     return {
@@ -162,5 +152,5 @@ def rotary_cases(setup: Setup) -> Builders:
     return {
         f"rotary {style} {tokens}x40x128": partial(_rotary, setup, tokens, style == "GPT-J")
         for style in ("NeoX", "GPT-J")
-        for tokens in _token_counts(setup)
+        for tokens in setup.token_counts
     }

@@ -7,7 +7,7 @@
 #include "cpu/dispatch.h"
 #include "cpu/simd/simd.h"
 #include "cpu/threads.h"
-#include "ops/norm/params.h"
+#include "ops/norm/cpu/normalize.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
@@ -108,13 +108,15 @@ void normalize_rows(const RmsNormParams& params, Range rows) {
 
 }  // namespace
 
+void normalize(const RmsNormParams& params, Range rows) {
+  params.visit_types([&]<class T, class Out>() { normalize_rows<T, Out>(params, rows); });
+}
+
 template <>
 void run(const RmsNormParams& params) {
   const int workers = workers_for(params.x.count() * params.width, kValuesPerWorker);
-  params.visit_types([&]<class T, class Out>() {
-    parallel_ranges(params.x.count(), workers,
-                    [&](Range rows, int /*worker*/) { normalize_rows<T, Out>(params, rows); });
-  });
+  parallel_ranges(params.x.count(), workers,
+                  [&](Range rows, int /*worker*/) { normalize(params, rows); });
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

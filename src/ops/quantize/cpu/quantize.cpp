@@ -2,16 +2,11 @@
 // in cache, each lane then works out one group's step, and a second pass writes the codes.
 #include "core/workspace.h"
 #include "cpu/dispatch.h"
-#include "cpu/simd/simd.h"
-#include "cpu/threads.h"
 #include "ops/quantize/cpu/quantize_row.h"
 #include "ops/quantize/steps.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
-
-constexpr int64_t kValuesPerWorker = 16384;
-constexpr int64_t kRunLength = 8192;
 
 template <class T>
 TILEWRIGHT_INLINE Extent<F32> extent_of(const T* values, int64_t count) {
@@ -133,19 +128,6 @@ template <class T>
   });
 }
 
-/// Calls `body(row, groups, worker)` for runs of groups that together cover `codes`.
-template <class Body>
-void for_each_run(const Codes& codes, int workers, const Body& body) {
-  const int64_t groups = codes.group_size * kLanes > kRunLength ? 1 : kLanes;
-  const int64_t runs = ceil_div(codes.group_count, groups);
-  parallel_ranges(codes.rows.count() * runs, workers, [&](Range own, int worker) {
-    for (int64_t row = own.begin / runs; row * runs < own.end; ++row) {
-      const Range all{(own.begin - row * runs) * groups, (own.end - row * runs) * groups};
-      body(row, all.within({0, codes.group_count}), worker);
-    }
-  });
-}
-
 /// Stores the scale and the zero of the whole of x.
 void measure_tensor(const QuantizeParams& params, int workers) {
   Workspace workspace;
@@ -153,7 +135,7 @@ void measure_tensor(const QuantizeParams& params, int workers) {
   for (int worker = 0; worker < workers; ++worker) *extents[worker] = {};
   const Codes codes = params.quantizer.out.cut(kRunLength);
   for_each_run(codes, workers, [&](int64_t row, Range groups, int worker) {
-    const Range columns{codes.columns(groups.begin).begin, codes.columns(groups.end - 1).end};
+    const Range columns = codes.columns(groups);
     visit_float(params.x.dtype(), [&]<class T>() {
       extents[worker]->include(extent_of(params.x.row<T>(row) + columns.begin, columns.size()));
     });
@@ -175,10 +157,10 @@ void dequantize_group(T* out, const Codes& codes, int64_t row, int64_t group) {
 
 }  // namespace
 
-void quantize_row(const Quantizer& quantizer, int64_t row, Range groups, const std::byte* values,
+void quantize_row(const Quantizer& quantizer, int64_t row, Range groups, const void* values,
                   DType dtype) {
   visit_float(dtype, [&]<class T>() {
-    const auto* const typed = reinterpret_cast<const T*>(values);
+    const auto* const typed = static_cast<const T*>(values);
     const DType codes = quantizer.out.rows.dtype();
     const auto write = quantizer.formula == Formula::kDivide ? writer_for<T, true>(codes)
                                                              : writer_for<T, false>(codes);
@@ -193,11 +175,9 @@ void quantize_row(const Quantizer& quantizer, int64_t row, Range groups, const s
 
 template <>
 void run(const QuantizeParams& params) {
-  const Scaling scaling = params.quantizer.scaling;
   const int workers = workers_for(params.x.count() * params.quantizer.out.width, kValuesPerWorker);
-  if (scaling == Scaling::kPerTensor) measure_tensor(params, workers);
-  const Quantizer quantizer =
-      scaling == Scaling::kPerGroup ? params.quantizer : params.quantizer.as_static(kRunLength);
+  if (params.quantizer.scaling == Scaling::kPerTensor) measure_tensor(params, workers);
+  const Quantizer quantizer = params.quantizer.in_runs(kRunLength);
   for_each_run(quantizer.out, workers, [&](int64_t row, Range groups, int /*worker*/) {
     quantize_row(quantizer, row, groups, params.x.row(row), params.x.dtype());
   });

@@ -8,13 +8,14 @@ namespace {
 constexpr int kMeasuringThreads = 512;
 constexpr int kMeasuringBlocksPerMultiprocessor = 4;
 
-template <class T>
+template <class T, bool kAligned = false>
 struct Plain {
+  static constexpr bool kWhole = kAligned;
   Rows x;
   int64_t width;
 
   TILEWRIGHT_DEVICE Piece operator()(int64_t row, int64_t column) const {
-    return decode(load_chunk<kPiece>(x.row<T>(row) + column, width - column));
+    return decode(load_chunk<kPiece>(x.row<T>(row) + column, whole_if<kWhole>(width - column)));
   }
 };
 
@@ -72,7 +73,11 @@ void launch(const QuantizeParams& params, cudaStream_t stream) {
   visit_float(params.x.dtype(), [&]<class T>() {
     const Plain<T> source{params.x, params.quantizer.out.width};
     if (params.quantizer.scaling == Scaling::kPerTensor) measure(params.quantizer, source, stream);
-    launch_groups(params.quantizer, stream, source);
+    if (has_whole_pieces(params.quantizer.out, params.x)) {
+      launch_groups(params.quantizer, stream, Plain<T, true>{source.x, source.width});
+    } else {
+      launch_groups(params.quantizer, stream, source);
+    }
   });
 }
 

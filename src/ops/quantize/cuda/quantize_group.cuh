@@ -20,6 +20,12 @@ inline unsigned team_size_for(const Codes& codes) {
   return team_size_for(ceil_div(codes.group_size, kPiece));
 }
 
+/// Whether the groups of `out`, and of the `x` that they come from, are whole, aligned pieces.
+inline bool has_whole_pieces(const Codes& out, const Rows& x) {
+  return out.width % kPiece == 0 && out.group_size % kPiece == 0 && !out.is_4_bit() &&
+         out.rows.aligned_to(kVectorBytes) && x.aligned_to(kVectorBytes);
+}
+
 /// Takes in the first `count` values of `piece`, which are at least one.
 TILEWRIGHT_DEVICE void include(Extent<float>& extent, Piece piece, int64_t count) {
   if (count < kPiece) {
@@ -61,6 +67,7 @@ TILEWRIGHT_DEVICE unsigned low_bytes(float a, float b, float c, float d) {
 }
 
 /// Writes the first `count` codes of `piece`.
+template <bool kWhole>
 TILEWRIGHT_DEVICE void write_codes(const Quantizer& quantizer, int64_t row, int64_t column,
                                    int64_t count, const Piece& piece, const Step<float>& step) {
   const bool divides = quantizer.formula == Formula::kDivide;
@@ -84,7 +91,8 @@ TILEWRIGHT_DEVICE void write_codes(const Quantizer& quantizer, int64_t row, int6
                                      rounded(scaled[i + 2]), rounded(scaled[i + 3]));
     }
   }
-  if (!quantizer.out.is_4_bit()) return store_chunk(codes + column, bytes, count);
+  if (kWhole || !quantizer.out.is_4_bit())
+    return store_chunk(codes + column, bytes, whole_if<kWhole>(count));
   const auto paired = [&](int word) { return bytes.words[word] | bytes.words[word] >> 4; };
   std::uint64_t pairs = std::uint64_t{__byte_perm(paired(2), paired(3), 0x6420)} << 32 |
                         __byte_perm(paired(0), paired(1), 0x6420);
@@ -94,7 +102,7 @@ TILEWRIGHT_DEVICE void write_codes(const Quantizer& quantizer, int64_t row, int6
 
 /// Every thread of the block calls this, and those without a group do not `exist`.
 /// `piece_at(column)` returns the values from there on, with zeros past the end of the row.
-template <class PieceAt>
+template <bool kWhole, class PieceAt>
 TILEWRIGHT_DEVICE void quantize_group(const Quantizer& quantizer, int64_t row, int64_t group,
                                       bool exists, unsigned team, const PieceAt& piece_at) {
   const Codes& out = quantizer.out;
@@ -110,7 +118,7 @@ TILEWRIGHT_DEVICE void quantize_group(const Quantizer& quantizer, int64_t row, i
   for (int64_t next = first; next < end; next += stride) {
     column = next;
     piece = piece_at(column);
-    if (!is_static) include(extent, piece, end - column);
+    if (!is_static) include(extent, piece, kWhole ? kPiece : end - column);
   }
   if (is_static && first >= end) return;
   const Step<float> step =
@@ -119,7 +127,7 @@ TILEWRIGHT_DEVICE void quantize_group(const Quantizer& quantizer, int64_t row, i
   if (first >= end) return;
 #pragma unroll 1
   while (true) {  // Backwards, from the piece in hand.
-    write_codes(quantizer, row, column, end - column, piece, step);
+    write_codes<kWhole>(quantizer, row, column, end - column, piece, step);
     column -= stride;
     if (column < first) return;
     piece = piece_at(column);
@@ -139,17 +147,16 @@ __global__ void __launch_bounds__(kMaxThreads)
   const unsigned index = blockIdx.x * blockDim.y + threadIdx.y;
   const int64_t row = index / work.group_count;
   await_inputs();
-  quantize_group(work.quantizer, row, index % work.group_count,
-                 row < work.quantizer.out.rows.count(), blockDim.x,
-                 [&](int64_t column) { return work.source(row, column); });
+  quantize_group<Source::kWhole>(work.quantizer, row, index % work.group_count,
+                                 row < work.quantizer.out.rows.count(), blockDim.x,
+                                 [&](int64_t column) { return work.source(row, column); });
 }
 
 /// Quantises the pieces that `source(row, column)` returns. A scale for the tensor is already
 /// stored.
 template <class Source>
 void launch_groups(const Quantizer& given, cudaStream_t stream, const Source& source) {
-  const Quantizer quantizer =
-      given.scaling == Scaling::kPerGroup ? given : given.as_static(kRunLength);
+  const Quantizer quantizer = given.in_runs(kRunLength);
   const Codes& out = quantizer.out;
   const int64_t groups = out.rows.count() * out.group_count;
   if (groups > std::numeric_limits<int>::max() - kMinThreads) {
