@@ -127,7 +127,10 @@ def scaled_weight(
     groups=False,
     global_scale=None,
 ):
-    """`scales` is None, a dtype or the `[n, groups]` values. `zeros` is a dtype or the one zero."""
+    """`scales` is None, a dtype or the `[n, groups]` values. `zeros` is a dtype or the one zero.
+
+    `groups` is each input's group, or True for random ones.
+    """
     bits, size = BITS[code], group_size or depth
     count = math.ceil(depth / size)
     arguments = {"format": format, "code": code}
@@ -136,8 +139,9 @@ def scaled_weight(
         if code == "e4m3":
             codes.masked_fill_(codes % 128 == 127, 1)
     group = torch.arange(depth) // size
-    if groups:
-        group = arguments["groups"] = torch.randint(count, (depth,), dtype=torch.int32)
+    if groups is not False:
+        drawn = torch.randint(count, (depth,), dtype=torch.int32)
+        group = arguments["groups"] = drawn if groups is True else groups
     elif group_size:
         arguments["group_size"] = group_size
     if channels_per_scale:

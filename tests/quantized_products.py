@@ -44,7 +44,7 @@ def random_input(x_kind, rows, depth, group_size=32):
 def _scale_of_each_input(x_scales, depth):
     groups = x_scales.shape[1] if x_scales.ndim == 2 else 1
     size = math.ceil(depth / groups)
-    if size % 32 or depth % groups:
+    if groups > 1 and (size % 32 or depth % groups):
         size = max(32, 2 ** math.ceil(math.log2(size)))
     return x_scales.double().reshape(-1, groups)[:, torch.arange(depth) // size]
 
@@ -83,6 +83,14 @@ def assert_product(out, weight, x, x_scales=None, *, on_gpu, product_scale=1.0, 
         gain = 2 * sums.abs().amax(-1, keepdim=True) + 4 if epilogue.get("gate") else 1.2
         slack = (slack.amax(-1, keepdim=True) + 2e-6) * gain
     assert_rounded(out.flatten(0, -2), references.linear(inputs, weight.exact, **epilogue), slack)
+
+
+def assert_product_of_int8_x(out, weight, x, group_size, **epilogue):
+    """For an adapter that rounds each group of x to int8, in steps of its amax / 127."""
+    groups = x.float().unflatten(1, (-1, group_size))
+    steps = groups.abs().amax(2, keepdim=True) / 127
+    codes = (groups / steps).nan_to_num(0).round().to(torch.int8).flatten(1)
+    assert_product(out, weight, codes, steps.squeeze(2), on_gpu=False, **epilogue)
 
 
 def multiply(memory, weight, x, out_dtype=torch.float32, **options):

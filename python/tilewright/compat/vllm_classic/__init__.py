@@ -1,5 +1,17 @@
 """The op layer of vLLM 0.6.3 (`vllm._custom_ops`), with the additions of Iluvatar's port."""
 
+from tilewright.compat.vllm_classic._checkpoints import (
+    aqlm_dequant,
+    aqlm_gemm,
+    awq_dequantize,
+    awq_gemm,
+    cutlass_scaled_mm,
+    cutlass_scaled_mm_azp,
+    cutlass_scaled_mm_supports_fp8,
+    gptq_gemm,
+    gptq_shuffle,
+    linear_w8a16,
+)
 from tilewright.compat.vllm_classic._elementwise import (
     batched_rotary_embedding,
     fused_add_rms_norm,
@@ -12,25 +24,74 @@ from tilewright.compat.vllm_classic._elementwise import (
     rotary_embedding,
     silu_and_mul,
 )
+from tilewright.compat.vllm_classic._gguf import (
+    ggml_dequantize,
+    ggml_mul_mat_a8,
+    ggml_mul_mat_vec_a8,
+)
+from tilewright.compat.vllm_classic._machete import (
+    machete_gemm,
+    machete_prepack_B,
+    machete_supported_schedules,
+)
+from tilewright.compat.vllm_classic._marlin import (
+    awq_marlin_moe_repack,
+    awq_marlin_repack,
+    fp8_marlin_gemm,
+    gptq_marlin_24_gemm,
+    gptq_marlin_gemm,
+    gptq_marlin_moe_repack,
+    gptq_marlin_repack,
+    marlin_gemm,
+    marlin_qqq_gemm,
+)
 from tilewright.compat.vllm_classic._quantize import (
     convert_fp8,
     permute_cols,
     scaled_fp8_quant,
     scaled_int8_quant,
 )
+from tilewright.compat.vllm_classic._scalar_type import ScalarType, scalar_types
 
 __all__ = [
+    "ScalarType",
+    "aqlm_dequant",
+    "aqlm_gemm",
+    "awq_dequantize",
+    "awq_gemm",
+    "awq_marlin_moe_repack",
+    "awq_marlin_repack",
     "batched_rotary_embedding",
     "convert_fp8",
+    "cutlass_scaled_mm",
+    "cutlass_scaled_mm_azp",
+    "cutlass_scaled_mm_supports_fp8",
+    "fp8_marlin_gemm",
     "fused_add_rms_norm",
     "gelu_and_mul",
     "gelu_fast",
     "gelu_new",
     "gelu_quick",
     "gelu_tanh_and_mul",
+    "ggml_dequantize",
+    "ggml_mul_mat_a8",
+    "ggml_mul_mat_vec_a8",
+    "gptq_gemm",
+    "gptq_marlin_24_gemm",
+    "gptq_marlin_gemm",
+    "gptq_marlin_moe_repack",
+    "gptq_marlin_repack",
+    "gptq_shuffle",
+    "linear_w8a16",
+    "machete_gemm",
+    "machete_prepack_B",
+    "machete_supported_schedules",
+    "marlin_gemm",
+    "marlin_qqq_gemm",
     "permute_cols",
     "rms_norm",
     "rotary_embedding",
+    "scalar_types",
     "scaled_fp8_quant",
     "scaled_int8_quant",
     "silu_and_mul",

@@ -20,12 +20,22 @@ from tilewright.compat.vllm_cpu._elementwise import (
     rotary_embedding,
     silu_and_mul,
 )
-from tilewright.compat.vllm_cpu._linear import (
-    convert_weight_packed,
+from tilewright.compat.vllm_cpu._handlers import (
     create_onednn_mm_handler,
+    create_onednn_scaled_mm_handler,
     is_onednn_acl_supported,
     onednn_mm,
+    onednn_scaled_mm,
     release_dnnl_matmul_handler,
+)
+from tilewright.compat.vllm_cpu._linear import (
+    convert_scale_packed,
+    convert_weight_packed,
+    convert_weight_packed_scale_zp,
+    cpu_gemm_wna16,
+    fp8_scaled_mm_cpu,
+    int4_scaled_mm_cpu,
+    int8_scaled_mm_with_quant,
     weight_packed_linear,
 )
 from tilewright.compat.vllm_cpu._memory import init_cpu_memory_env
@@ -40,14 +50,19 @@ from tilewright.compat.vllm_cpu._quantize import (
 __all__ = [
     "activation_lut_bf16",
     "compute_slot_mapping_kernel_impl",
+    "convert_scale_packed",
     "convert_weight_packed",
+    "convert_weight_packed_scale_zp",
     "cpu_attention_with_kv_cache",
     "cpu_attn_has_isa",
     "cpu_attn_reshape_and_cache",
+    "cpu_gemm_wna16",
     "create_onednn_mm_handler",
+    "create_onednn_scaled_mm_handler",
     "dynamic_per_token_scaled_fp8_quant",
     "dynamic_scaled_fp8_quant",
     "dynamic_scaled_int8_quant",
+    "fp8_scaled_mm_cpu",
     "fused_add_rms_norm",
     "gelu_and_mul",
     "gelu_fast",
@@ -57,8 +72,11 @@ __all__ = [
     "gelu_tanh_and_mul",
     "get_scheduler_metadata",
     "init_cpu_memory_env",
+    "int4_scaled_mm_cpu",
+    "int8_scaled_mm_with_quant",
     "is_onednn_acl_supported",
     "onednn_mm",
+    "onednn_scaled_mm",
     "release_dnnl_matmul_handler",
     "rms_norm",
     "rotary_embedding",

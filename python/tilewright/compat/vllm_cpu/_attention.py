@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
-
-# These pick a kernel upstream. Here one layout serves every CPU, so they are only checked.
-_ISA_HINTS = ("amx", "vec", "vec16", "neon", "vxe", "rvv", "vsx")
+from tilewright.compat.vllm_cpu._isa_hints import check_isa_hint
 
 _CACHE_DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -15,11 +13,6 @@ _CACHE_DTYPES = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
-
-
-def _check_isa_hint(op: str, name: str, hint: str) -> None:
-    if hint not in _ISA_HINTS:
-        raise ValueError(f"{op}: `{name}` must be one of {', '.join(_ISA_HINTS)}, got {hint!r}")
 
 
 def _typed_cache(op: str, cache: Tensor, kv_cache_dtype: str, input_dtype: torch.dtype) -> Tensor:
@@ -60,7 +53,7 @@ def get_scheduler_metadata(
     dynamic_causal: Tensor | None,
 ) -> Tensor:
     """An empty plan: attention plans each call from its own arguments, in microseconds."""
-    _check_isa_hint("get_scheduler_metadata", "isa_hint", isa_hint)
+    check_isa_hint("get_scheduler_metadata", "isa_hint", isa_hint)
     return torch.empty(0, dtype=torch.uint8)
 
 
@@ -76,7 +69,7 @@ def cpu_attn_reshape_and_cache(
     kv_cache_dtype: str = "auto",
 ) -> None:
     op = "cpu_attn_reshape_and_cache"
-    _check_isa_hint(op, "isa", isa)
+    check_isa_hint(op, "isa", isa)
     scaled = kv_cache_dtype.startswith("fp8")
     ops.write_kv_cache(
         _typed_cache(op, key_cache, kv_cache_dtype, key.dtype),

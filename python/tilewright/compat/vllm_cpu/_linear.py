@@ -1,73 +1,182 @@
-"""Dense GEMMs, behind a handle or on a packed tensor."""
+"""GEMMs on packed tensors. `is_vnni` says that a weight came from `convert_weight_packed`."""
 
-import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from tilewright import ops
+from tilewright.compat._quantized import check_dtype, check_rank, product, to_int8
+from tilewright.compat.vllm_cpu._isa_hints import check_isa_hint
 
-# A handle is never reused, so a stale one is an error and not another layer's weights.
-_handles = itertools.count(1)
-_weights: dict[int, Tensor] = {}
+_BYTE_CODES: dict[torch.dtype, ops.WeightCode] = {
+    torch.int8: "int8",
+    torch.float8_e4m3fn: "e4m3",
+    torch.uint8: "e2m1",
+}
+_MIN_AMAX = 1e-7  # Of a row that a GEMM quantises for itself.
+_TILE = 32  # The channels whose scales `ops.repack_weight` keeps together.
 
 
-def _unknown_handle(op: str, handle: object) -> ValueError:
-    return ValueError(f"{op}: the handler must be live, got {handle}")
+def _each_expert(op: str, weight: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
+    """The tensors themselves if `weight` is a matrix, or else their slices for each expert."""
+    if weight.ndim == 2:
+        return [(weight, *others)]
+    if weight.ndim != 3 or any(other.shape[:1] != weight.shape[:1] for other in others):
+        raise ValueError(
+            f"{op}: `weight` must be a matrix, or like the other tensors have one for each expert, "
+            f"got shape {list(weight.shape)}"
+        )
+    return [tuple(each[expert] for each in (weight, *others)) for expert in range(len(weight))]
 
 
 def convert_weight_packed(weight: Tensor) -> Tensor:
+    """Floats, int8, e4m3, or uint8 with two MXFP4 codes in each."""
     packed = torch.empty_like(weight, memory_format=torch.contiguous_format)
-    ops.pack_weight(packed, weight)
+    if weight.dtype not in _BYTE_CODES:
+        ops.pack_weight(packed, weight)
+        return packed
+    for codes, out in _each_expert("convert_weight_packed", weight, packed):
+        ops.repack_weight(out, codes, code=_BYTE_CODES[weight.dtype])
+    return packed
+
+
+def convert_scale_packed(scale: Tensor) -> Tensor:
+    """A copy: the GEMM reads MXFP4's exponents as they are."""
+    check_dtype("convert_scale_packed", "scale", scale, torch.uint8)
+    return scale.clone(memory_format=torch.contiguous_format)
+
+
+def convert_weight_packed_scale_zp(
+    weight: Tensor, qzeros: Tensor, scales: Tensor, quant_method_4bit: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weight, zeros and scales for `int4_scaled_mm_cpu`, from AWQ's (0) or GPTQ's (1)."""
+    op = "convert_weight_packed_scale_zp"
+    if quant_method_4bit not in (0, 1):
+        raise ValueError(f"{op}: `quant_method_4bit` must be 0 or 1, got {quant_method_4bit}")
+    check_rank(op, 3 if weight.ndim > 2 else 2, weight=weight, scales=scales)
+    is_gptq = quant_method_4bit == 1
+    *experts, groups, channels = scales.shape
+    depth = weight.shape[-2] * (8 if is_gptq else 1)
+    tiles = (*experts, (channels + _TILE - 1) // _TILE, groups, _TILE)
+    packed = (
+        weight.new_empty((*experts, channels, (depth + 1) // 2), dtype=torch.uint8),
+        weight.new_empty(tiles, dtype=torch.uint8),
+        scales.new_empty(tiles),
+    )
+    for *source, out, zeros_out, scales_out in _each_expert(op, weight, scales, qzeros, *packed):
+        ops.repack_weight(
+            out,
+            *source,
+            format="gptq" if is_gptq else "awq",
+            code="uint4",
+            scales_out=scales_out,
+            zeros_out=zeros_out,
+        )
     return packed
 
 
 def weight_packed_linear(mat1: Tensor, mat2: Tensor, bias: Tensor | None, is_vnni: bool) -> Tensor:
-    """mat1 · mat2ᵀ + bias. `is_vnni` says that `mat2` came from `convert_weight_packed`."""
+    """mat1 · mat2ᵀ + bias."""
     out = mat1.new_empty(mat1.shape[:-1] + mat2.shape[:1])
     ops.linear(out, mat1, mat2, bias, layout="packed" if is_vnni else "rows")
     return out
 
 
-def is_onednn_acl_supported() -> bool:
-    return False
+def int8_scaled_mm_with_quant(
+    mat1: Tensor,
+    mat2: Tensor,
+    scales2: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    is_vnni: bool,
+) -> Tensor:
+    """The same for an int8 `mat2`. Each row of `mat1` is rounded to int8."""
+    check_dtype("int8_scaled_mm_with_quant", "mat2", mat2, torch.int8)
+    x, x_scales = to_int8(mat1, min_amax=_MIN_AMAX)
+    return product(
+        x,
+        len(mat2),
+        out_dtype,
+        mat2,
+        scales2.flatten(),
+        format="packed" if is_vnni else "rows",
+        bias=bias,
+        x_scales=x_scales,
+    )
 
 
-def create_onednn_mm_handler(b: Tensor, primitive_cache_size: int) -> int:
-    """Packs a copy of `b` `[k, n]`. `primitive_cache_size` is a hint that has no effect."""
-    if b.ndim != 2:
-        raise ValueError(f"create_onednn_mm_handler: `b` must be a matrix, got {list(b.shape)}")
-    weight = b.t()
-    packed = convert_weight_packed(weight if weight.stride(1) == 1 else weight.contiguous())
-    handle = next(_handles)
-    _weights[handle] = packed
-    return handle
+def fp8_scaled_mm_cpu(
+    mat1: Tensor,
+    mat2: Tensor,
+    scales2: Tensor,
+    block_size: Sequence[int],
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    is_vnni: bool,
+) -> Tensor:
+    """The same for an e4m3 `mat2`, with a scale for each block. `mat1` is not quantised."""
+    check_dtype("fp8_scaled_mm_cpu", "mat2", mat2, torch.float8_e4m3fn)
+    if len(block_size) != 2 or min(block_size) < 1:
+        raise ValueError(
+            f"fp8_scaled_mm_cpu: `block_size` must be two positive sizes, got {list(block_size)}"
+        )
+    return product(
+        mat1,
+        len(mat2),
+        out_dtype,
+        mat2,
+        scales2,
+        format="packed" if is_vnni else "rows",
+        code="e4m3",
+        channels_per_scale=block_size[0],
+        group_size=block_size[1],
+        bias=bias,
+    )
 
 
-def release_dnnl_matmul_handler(handler: int) -> None:
-    if _weights.pop(handler, None) is None:
-        raise _unknown_handle("release_dnnl_matmul_handler", handler)
+def int4_scaled_mm_cpu(
+    x: Tensor, w: Tensor, w_zeros: Tensor, w_scales: Tensor, bias: Tensor | None
+) -> Tensor:
+    """For the results of `convert_weight_packed_scale_zp`. Each row of `x` is rounded to int8."""
+    codes, x_scales = to_int8(x, min_amax=_MIN_AMAX)
+    return product(
+        codes,
+        len(w),
+        x.dtype,
+        w,
+        w_scales,
+        w_zeros,
+        format="packed",
+        code="uint4",
+        bias=bias,
+        x_scales=x_scales,
+    )
 
 
-def onednn_mm(c: Tensor, a: Tensor, bias: Tensor | None, handler_tensor: Tensor) -> None:
-    """c = a · b + bias. `c` may have any rank, with as many rows in all as `a`."""
-    if torch.compiler.is_compiling():
-        torch.ops.tilewright_compat.onednn_mm(c, a, bias, handler_tensor)
-    else:
-        _multiply_by_handle(c, a, bias, handler_tensor)
-
-
-def _multiply_by_handle(c: Tensor, a: Tensor, bias: Tensor | None, handler_tensor: Tensor) -> None:
-    weight = _weights.get(int(handler_tensor))
-    if weight is None:
-        raise _unknown_handle("onednn_mm", int(handler_tensor))
-    if c.ndim != a.ndim and c.ndim > 0 and c.is_contiguous():
-        c = c.view(c.shape[:-1].numel(), c.shape[-1])
-    ops.linear(c, a, weight, bias, layout="packed")
-
-
-# A handle is a tensor's value, which tracing cannot see, so a graph looks it up in an op.
-_torch_library = torch.library.Library("tilewright_compat", "FRAGMENT")
-_torch_library.define("onednn_mm(Tensor(a!) c, Tensor a, Tensor? bias, Tensor handler) -> ()")
-_torch_library.impl("onednn_mm", _multiply_by_handle, "CPU")
-torch.library.register_fake("tilewright_compat::onednn_mm", lambda *_: None, lib=_torch_library)
+def cpu_gemm_wna16(
+    input: Tensor,
+    q_weight: Tensor,
+    output: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    g_idx: Tensor | None,
+    bias: Tensor | None,
+    pack_factor: int,
+    isa_hint: str,
+) -> None:
+    """output = input · w + bias, for 4-bit codes in the strips that vLLM's Python builds."""
+    check_isa_hint("cpu_gemm_wna16", "isa_hint", isa_hint)
+    if pack_factor != 8:
+        raise ValueError(f"cpu_gemm_wna16: `pack_factor` must be 8, got {pack_factor}")
+    ops.quantized_linear(
+        output,
+        input,
+        q_weight,
+        scales,
+        zeros,
+        format="wna16",
+        code="uint4",
+        groups=g_idx,
+        bias=bias,
+    )

@@ -1,0 +1,40 @@
+"""What the adapters of quantised GEMMs share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright import ops
+
+
+def product(x: Tensor, channels: int, dtype: torch.dtype, *weight: Any, **options: Any) -> Tensor:
+    """`ops.quantized_linear` into a new `[..., channels]` tensor."""
+    out = x.new_empty((*x.shape[:-1], channels), dtype=dtype)
+    ops.quantized_linear(out, x, *weight, **options)
+    return out
+
+
+def to_int8(x: Tensor, groups: int = 1, min_amax: float = 0.0) -> tuple[Tensor, Tensor]:
+    """The codes of x, and their `[rows, groups]` scales."""
+    codes = x.new_empty(x.shape, dtype=torch.int8)
+    scales = x.new_empty((x.shape[:-1].numel(), groups), dtype=torch.float32)
+    ops.quantize(codes, x, scales, formula="divide", min_amax=min_amax)
+    return codes, scales
+
+
+def check_rank(op: str, rank: int, **tensors: Tensor) -> None:
+    """For the tensors whose sizes an adapter reads."""
+    for name, tensor in tensors.items():
+        if tensor.ndim != rank:
+            raise ValueError(
+                f"{op}: `{name}` must have {rank} dimensions, got shape {list(tensor.shape)}"
+            )
+
+
+def check_dtype(op: str, name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
+    """For tensors to which the native op would give another meaning in another dtype."""
+    if tensor.dtype not in dtypes:
+        raise TypeError(
+            f"{op}: `{name}` must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}"
+        )
