@@ -3,7 +3,16 @@
 from collections.abc import Callable
 
 from tilewright.bench.case import Builders, Setup
-from tilewright.bench.cases import attention, cache, elementwise, linear, model, quantize, sampling
+from tilewright.bench.cases import (
+    attention,
+    cache,
+    elementwise,
+    linear,
+    model,
+    quantize,
+    quantized,
+    sampling,
+)
 
 FAMILIES: dict[str, Callable[[Setup], Builders]] = {
     "call": elementwise.call_cases,
@@ -12,6 +21,7 @@ FAMILIES: dict[str, Callable[[Setup], Builders]] = {
     "rotary": elementwise.rotary_cases,
     "quantize": quantize.cases,
     "linear": linear.cases,
+    "quantized": quantized.cases,
     "attention": attention.cases,
     "cache": cache.cases,
     "sampling": sampling.cases,
