@@ -115,6 +115,20 @@ def check_rows(memory, weight, x_kind, row_counts, x_group_size=32):
         check(memory, weight, out_dtype=out_dtype, **{n: memory.put(t) for n, t in given.items()})
 
 
+def check_both_inputs(memory, weight, kind):
+    """A float x, and a quantised one if `kind` takes it."""
+    for x_kind in inputs_of(kind)[::4]:
+        check_rows(memory, weight, x_kind, (1, 5, 40))
+
+
+def check_dequantized(memory, weight, dtype=torch.float32, transposed=False, margin=0):
+    shape = (weight.exact.T if transposed else weight.exact).shape
+    out = memory.poisoned((shape[0], shape[1] + margin), dtype)[:, margin:]
+    out = out.T if transposed else out
+    ops.dequantize_weight(out, **weight.arguments)
+    assert_rounded(out, weight.exact, slack=3e-7 * weight.magnitude, roundings=1)
+
+
 def with_margin(memory, tensor, margin):
     """The same values, in rows that are column slices of a wider, poisoned tensor."""
     wide = memory.poisoned((*tensor.shape[:-1], tensor.shape[-1] + margin), tensor.dtype)

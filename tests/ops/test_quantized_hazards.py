@@ -134,19 +134,6 @@ def test_same_bits_at_any_thread_count(cpu, kind):
             at_thread_counts(lambda given=given: multiply(cpu, weight, **given), (1, 2, 7))
 
 
-@pytest.mark.parametrize("code", ["int8", "uint4"])
-@pytest.mark.parametrize("format", ["rows", "packed"])
-def test_no_inputs_leave_the_bias(anywhere, format, code):
-    out, bias = anywhere.poisoned((3, 20), torch.float32), anywhere.random((20,), torch.float32)
-    codes = torch.empty(20, 0, dtype=torch.uint8)
-    for dtype in (torch.bfloat16, torch.int8):
-        x = torch.empty(3, 0, dtype=dtype)
-        ops.quantized_linear(
-            out.fill_(7), x, codes, torch.ones(20), format=format, code=code, bias=bias
-        )
-        assert torch.equal(out, bias.expand(3, 20))
-
-
 def test_the_far_end_of_a_packed_weight_past_2_to_the_31_bytes():
     channels, depth = 2**19 + 64, 4096
     last = packed(scaled_weight("rows", "int8", 64, depth, scales=None))

@@ -19,6 +19,7 @@ from quantized import (
 from quantized_products import (
     assert_product,
     check,
+    check_both_inputs,
     check_rows,
     inputs_of,
     multiply,
@@ -30,14 +31,7 @@ from quantized_products import (
 )
 from tilewright import ops
 
-FEW_ROWS = (1, 5, 40)
 ZERO_KINDS = [kind for kind in SCALED_KINDS if has_zeros(kind)]
-
-
-def check_both_inputs(memory, weight, kind):
-    """A float x, and a quantised one if `kind` takes it."""
-    for x_kind in inputs_of(kind)[::4]:
-        check_rows(memory, weight, x_kind, FEW_ROWS)
 
 
 @pytest.mark.parametrize(

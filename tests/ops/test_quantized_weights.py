@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import weight_layouts as layouts
-from harness import FLOATS, assert_rounded, assert_same_bits, seeds
+from harness import FLOATS, assert_same_bits, seeds
 from quantized import (
     BITS,
     E4M3,
@@ -22,18 +22,10 @@ from quantized import (
     random_weight,
     usual_weight,
 )
-from quantized_products import check_rows, strided, weight_options
+from quantized_products import check_dequantized, check_rows, strided, weight_options
 from tilewright import ops, runtime
 
 SOURCES = [kind for kind in SCALED_KINDS if not kind.startswith(("packed", "marlin_sparse"))]
-
-
-def check_dequantized(memory, weight, dtype=torch.float32, transposed=False, margin=0):
-    shape = (weight.exact.T if transposed else weight.exact).shape
-    out = memory.poisoned((shape[0], shape[1] + margin), dtype)[:, margin:]
-    out = out.T if transposed else out
-    ops.dequantize_weight(out, **weight.arguments)
-    assert_rounded(out, weight.exact, slack=3e-7 * weight.magnitude, roundings=1)
 
 
 def assert_dequantizes_exactly(memory, weight):
