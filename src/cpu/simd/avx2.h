@@ -143,6 +143,18 @@ TILEWRIGHT_INLINE void store_bytes(void* target, I32 values, auto lanes) {
   store_bits<1>(target, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)), lanes);
 }
 
+template <bool kEvenOdd>
+TILEWRIGHT_INLINE void store_int8(void* target, Pair values, auto lanes) {
+  const __m256i packed =
+      _mm256_packs_epi32(_mm256_cvtps_epi32(values.first), _mm256_cvtps_epi32(values.second));
+  const __m128i bytes =
+      _mm_packs_epi16(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1));
+  const __m128i order = kEvenOdd
+                            ? _mm_setr_epi8(0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15)
+                            : _mm_setr_epi8(0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
+  store_bits<1>(target, _mm_shuffle_epi8(bytes, order), lanes);
+}
+
 // Conversions.
 
 TILEWRIGHT_INLINE F32 from_float16(Halves halves) { return _mm256_cvtph_ps(__m128i(halves)); }

@@ -137,6 +137,22 @@ TILEWRIGHT_INLINE void store_bytes(void* target, I32 values, Lanes lanes) {
   }
 }
 
+/// Stores values under 2^31 as int8, rounded and saturated. NaN gives -128.
+template <bool kEvenOdd, class Lanes>
+TILEWRIGHT_INLINE void store_int8(void* target, Pair values, Lanes lanes) {
+  // Each 16 bytes get four of `first`, and then four of `second`.
+  const __m512i packed =
+      _mm512_packs_epi32(_mm512_cvtps_epi32(values.first), _mm512_cvtps_epi32(values.second));
+  const __m256i bytes = _mm512_cvtsepi16_epi8(
+      kEvenOdd ? _mm512_unpacklo_epi16(packed, _mm512_bsrli_epi128(packed, 8))
+               : _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed));
+  if constexpr (kIsFull<Lanes>) {
+    _mm256_storeu_si256(static_cast<__m256i*>(target), bytes);
+  } else {
+    _mm256_mask_storeu_epi8(target, mask_of(lanes), bytes);
+  }
+}
+
 // Conversions. All round to nearest even.
 
 TILEWRIGHT_INLINE F32 from_float16(Halves halves) { return _mm512_cvtph_ps(__m256i(halves)); }

@@ -10,14 +10,27 @@ namespace tilewright {
 /// Adding this to a float under 2^22 rounds it to an integer, which the low bits then hold.
 inline constexpr float kRounder = 0x1.8p23F;
 
-// Like the CPU's instructions, these give `b` if `a` is NaN.
+template <class Float>
+TILEWRIGHT_INLINE Float rounded(Float value) {
+  return (value + kRounder) - kRounder;
+}
+
+// These give `b` if `a` is NaN.
 template <class Float>
 TILEWRIGHT_INLINE Float lesser(Float a, Float b) {
+#ifdef __CUDA_ARCH__
+  return fminf(a, b);
+#else
   return a < b ? a : b;
+#endif
 }
 template <class Float>
 TILEWRIGHT_INLINE Float greater(Float a, Float b) {
+#ifdef __CUDA_ARCH__
+  return fmaxf(a, b);
+#else
   return a > b ? a : b;
+#endif
 }
 
 template <class Float>
@@ -86,28 +99,19 @@ TILEWRIGHT_INLINE Step<Float> asymmetric_step(const Quantizer& quantizer, Extent
   const Float scale = stored((high - low) / (quantizer.highest - quantizer.lowest));
   const Float exact = quantizer.lowest - (is_usable(scale) ? low / scale : Float{});
   const Float bounded = lesser(exact, all<Float>(is_4_bit ? quantizer.highest : 0x1p22F));
-  return step_from(quantizer, scale, (bounded + kRounder) - kRounder);
+  return step_from(quantizer, scale, rounded(bounded));
 }
 
-/// Turns scaled values into floats whose low bits are integer codes. NaN gives the lowest.
+/// What is left to round and saturate. A formula that `divides` rounds before it adds the zero.
 template <class Float>
-class IntegerRounding {
- public:
-  TILEWRIGHT_INLINE IntegerRounding(const Quantizer& quantizer, float zero, bool divides)
-      : first_(all<Float>(divides ? kRounder : zero)),
-        second_(all<Float>(divides ? zero : kRounder)),
-        lowest_(all<Float>(kRounder + quantizer.lowest)),
-        highest_(all<Float>(kRounder + quantizer.highest)) {}
+TILEWRIGHT_INLINE Float with_zero(Float scaled, Float zero, bool divides) {
+  return (divides ? rounded(scaled) : scaled) + zero;
+}
 
-  TILEWRIGHT_INLINE Float operator()(Float scaled) const {
-    return lesser(greater((scaled + first_) + second_, lowest_), highest_);
-  }
-
- private:
-  Float first_;
-  Float second_;
-  Float lowest_;
-  Float highest_;
-};
+/// A float whose low bits hold `value`, rounded and saturated. NaN gives the lowest code.
+template <class Float>
+TILEWRIGHT_INLINE Float integer_code(Float value, float lowest, float highest) {
+  return lesser(greater(value, all<Float>(lowest)), all<Float>(highest)) + kRounder;
+}
 
 }  // namespace tilewright

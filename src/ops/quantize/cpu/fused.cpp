@@ -25,7 +25,7 @@ void run(const RmsNormQuantizeParams& params) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       normalize(norm, {row, row + 1});
       quantize_row(params.quantizer, row, {0, params.quantizer.out.group_count}, scratch[worker],
-                   x.dtype());
+                   x.row(std::min(row + 1, rows.end - 1)), x.dtype());
     }
   });
 }
@@ -44,7 +44,8 @@ void run(const ActivateQuantizeParams& params) {
       const T* const x = params.x.row<T>(row) + columns.begin * x_step;
       activate_run(scratch[worker] + columns.begin, x, x + width, columns.size(),
                    params.activation);
-      quantize_row(quantizer, row, groups, scratch[worker], params.x.dtype());
+      const T* const next = params.x.row<T>(std::min(row + 1, params.x.count() - 1));
+      quantize_row(quantizer, row, groups, scratch[worker], next, params.x.dtype());
     });
   });
 }

@@ -17,11 +17,29 @@ TILEWRIGHT_INLINE Extent<F32> extent_of(const T* values, int64_t count) {
     const Pair pair = load_pair<kIsFull<Lanes> ? kFastOrder<T> : Order::kHalves>(values + i, lanes);
     const F32 first = fill_rest(pair.first, first_half<kLanes>(lanes), kIgnored);
     const F32 second = fill_rest(pair.second, second_half<kLanes>(lanes), kIgnored);
-    extent.include({first, first});
-    other.include({second, second});
+    extent = {min(first, extent.low), max(first, extent.high)};
+    other = {min(second, other.low), max(second, other.high)};
   });
   extent.include(other);
   return extent;
+}
+
+template <class T>
+TILEWRIGHT_INLINE F32 amax_of(const T* values, int64_t count) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // Magnitudes are ordered as their bits. This much more makes just those of NaN negative.
+    constexpr std::int16_t kLift = 0x7F;
+    using Bits = std::uint16_t __attribute__((vector_size(sizeof(I32))));
+    using Signed = std::int16_t __attribute__((vector_size(sizeof(I32))));
+    Signed most = Signed{} + kLift;
+    vectorize<kPairLanes>(count, [&](int64_t i, auto lanes) {
+      const auto lifted = Signed((Bits(load_half_pairs(values + i, lanes)) & 0x7FFF) + kLift);
+      most = lifted > most ? lifted : most;
+    });
+    return max(even_bfloat16(I32(most - kLift)), odd_bfloat16(I32(most - kLift)));
+  } else {
+    return extent_of(values, count).amax();
+  }
 }
 
 /// Lane i of the result is the greatest lane of `vectors[i]`, for i < `count`.
@@ -36,24 +54,24 @@ TILEWRIGHT_INLINE F32 max_of_each(F32 (&vectors)[kLanes], int count) {
   return vectors[kLanes - 2];
 }
 
-/// Works out the steps of up to `kLanes` groups from `extent_at(group)`, and stores their scales
-/// and zeros.
-template <class ExtentAt>
-Step<F32> choose_steps(const Quantizer& quantizer, int64_t row, Range groups,
+/// Works out the steps of up to `kLanes` groups from `amax_at(group)` or `extent_at(group)`, and
+/// stores their scales and zeros.
+template <class AmaxAt, class ExtentAt>
+Step<F32> choose_steps(const Quantizer& quantizer, int64_t row, Range groups, const AmaxAt& amax_at,
                        const ExtentAt& extent_at) {
   const Codes& out = quantizer.out;
   const auto count = static_cast<int>(groups.size());
   const auto stored = [&](F32 scales) {
     return visit_float(out.scales.dtype, [&]<class T>() {
-      T rounded[kLanes];
-      store(rounded, scales);
-      for (int i = 0; i < count; ++i) out.scales.at<T>(row, groups.begin + i) = rounded[i];
-      return load(rounded);
+      T narrow[kLanes];
+      store(narrow, scales);
+      for (int i = 0; i < count; ++i) out.scales.at<T>(row, groups.begin + i) = narrow[i];
+      return load(narrow);
     });
   };
   F32 highs[kLanes];
   if (!out.zeros) {
-    for (int i = 0; i < count; ++i) highs[i] = extent_at(groups.begin + i).amax();
+    for (int i = 0; i < count; ++i) highs[i] = amax_at(groups.begin + i);
     return symmetric_step(quantizer, max_of_each(highs, count), stored);
   }
   F32 negated_lows[kLanes];
@@ -78,36 +96,43 @@ Step<F32> read_steps(const Quantizer& quantizer, int64_t row, Range groups) {
   return step_from(quantizer, scales, zeros);
 }
 
-/// `Code` is uint8 for two 4-bit codes. The quantiser is a copy, which no store can alias.
+/// `Code` is uint8 for two 4-bit codes. As many values are fetched from `next`.
 template <class Code, bool kDivides, class T>
-[[gnu::flatten]] void write_codes(const Quantizer quantizer, int64_t row, Range groups,
-                                  const T* values, const Step<F32>& steps) {
+[[gnu::flatten]] void write_codes(const Quantizer& quantizer, int64_t row, Range groups,
+                                  const T* values, const T* next, const Step<F32>& steps) {
   Code* const codes = quantizer.out.rows.row<Code>(row);
-  for (int lane = 0; lane < groups.size(); ++lane) {
-    const Range columns = quantizer.out.columns(groups.begin + lane);
+  const int64_t size = quantizer.out.group_size;
+  const Range columns = quantizer.out.columns(groups);
+  for (int64_t first = columns.begin, lane = 0; first < columns.end; first += size, ++lane) {
     const F32 factor = splat(steps.factor[lane]);
+    const F32 zero = splat(steps.zero[lane]);
     const auto scaled = [&](F32 x) { return kDivides ? x / factor : x * factor; };
-    const IntegerRounding<F32> rounded(quantizer, steps.zero[lane], kDivides);
-    const auto bits_of = [&](F32 x) { return I32(rounded(scaled(x))) & 0xFF; };
-    vectorize<kPairLanes>(columns.size(), [&]<class Lanes>(int64_t i, Lanes lanes) {
-      const int64_t column = columns.begin + i;
-      if constexpr (std::is_same_v<Code, std::uint8_t>) {
-        const Pair pair = load_pair<Order::kEvenOdd>(values + column, lanes);
-        I32 high = bits_of(pair.second) << 4;
-        if constexpr (!kIsFull<Lanes>) {
-          high &= lane_numbers() < lanes.count / 2;
-          lanes.count = (lanes.count + 1) / 2;
-        }
-        store_bytes(codes + column / 2, bits_of(pair.first) | high, lanes);
-      } else if constexpr (Float8<Code>) {
-        const Pair pair = load_pair<Order::kHalves>(values + column, lanes);
-        store_pair<Order::kHalves>(codes + column, each(scaled, pair), lanes);
-      } else {
-        const Pair pair = load_pair<Order::kHalves>(values + column, lanes);
-        store_bytes(codes + column, bits_of(pair.first), first_half<kLanes>(lanes));
-        store_bytes(codes + column + kLanes, bits_of(pair.second), second_half<kLanes>(lanes));
-      }
-    });
+    vectorize<kPairLanes>(
+        std::min(size, columns.end - first), [&]<class Lanes>(int64_t i, Lanes lanes) {
+          const int64_t column = first + i;
+          __builtin_prefetch(next + column);
+          if constexpr (Float8<Code>) {
+            const Pair pair = load_pair<Order::kHalves>(values + column, lanes);
+            store_pair<Order::kHalves>(codes + column, each(scaled, pair), lanes);
+          } else if constexpr (std::is_same_v<Code, std::int8_t>) {
+            const auto code_of = [&](F32 x) {
+              return min(splat(127), with_zero(scaled(x), zero, kDivides));
+            };
+            const Pair pair = each(code_of, load_pair<kFastOrder<T>>(values + column, lanes));
+            store_int8<kFastOrder<T> == Order::kEvenOdd>(codes + column, pair, lanes);
+          } else {
+            const auto code_of = [&](F32 x) {
+              return I32(integer_code(with_zero(scaled(x), zero, kDivides), 0, 15)) & 15;
+            };
+            const Pair pair = load_pair<Order::kEvenOdd>(values + column, lanes);
+            I32 high = code_of(pair.second) << 4;
+            if constexpr (!kIsFull<Lanes>) {
+              high &= lane_numbers() < lanes.count / 2;
+              lanes.count = (lanes.count + 1) / 2;
+            }
+            store_bytes(codes + column / 2, code_of(pair.first) | high, lanes);
+          }
+        });
   }
 }
 
@@ -122,10 +147,11 @@ auto writer_for(DType codes) {
 template <class T>
 [[gnu::flatten]] Step<F32> measure_groups(const Quantizer& quantizer, int64_t row, Range groups,
                                           const T* values) {
-  return choose_steps(quantizer, row, groups, [&](int64_t group) {
-    const Range columns = quantizer.out.columns(group);
-    return extent_of(values + columns.begin, columns.size());
-  });
+  const auto start = [&](int64_t group) { return values + quantizer.out.columns(group).begin; };
+  const auto size = [&](int64_t group) { return quantizer.out.columns(group).size(); };
+  return choose_steps(
+      quantizer, row, groups, [&](int64_t group) { return amax_of(start(group), size(group)); },
+      [&](int64_t group) { return extent_of(start(group), size(group)); });
 }
 
 /// Stores the scale and the zero of the whole of x.
@@ -141,7 +167,9 @@ void measure_tensor(const QuantizeParams& params, int workers) {
     });
   });
   for (int worker = 1; worker < workers; ++worker) extents[0]->include(*extents[worker]);
-  choose_steps(params.quantizer, 0, {0, 1}, [&](int64_t /*group*/) { return *extents[0]; });
+  choose_steps(
+      params.quantizer, 0, {0, 1}, [&](int64_t /*group*/) { return extents[0]->amax(); },
+      [&](int64_t /*group*/) { return *extents[0]; });
 }
 
 template <class Code, class T>
@@ -158,7 +186,7 @@ void dequantize_group(T* out, const Codes& codes, int64_t row, int64_t group) {
 }  // namespace
 
 void quantize_row(const Quantizer& quantizer, int64_t row, Range groups, const void* values,
-                  DType dtype) {
+                  const void* next, DType dtype) {
   visit_float(dtype, [&]<class T>() {
     const auto* const typed = static_cast<const T*>(values);
     const DType codes = quantizer.out.rows.dtype();
@@ -166,7 +194,7 @@ void quantize_row(const Quantizer& quantizer, int64_t row, Range groups, const v
                                                              : writer_for<T, false>(codes);
     for (int64_t first = groups.begin; first < groups.end; first += kLanes) {
       const Range some = groups.within({first, first + kLanes});
-      write(quantizer, row, some, typed,
+      write(quantizer, row, some, typed, static_cast<const T*>(next),
             quantizer.scaling == Scaling::kStatic ? read_steps(quantizer, row, some)
                                                   : measure_groups(quantizer, row, some, typed));
     }
@@ -179,7 +207,8 @@ void run(const QuantizeParams& params) {
   if (params.quantizer.scaling == Scaling::kPerTensor) measure_tensor(params, workers);
   const Quantizer quantizer = params.quantizer.in_runs(kRunLength);
   for_each_run(quantizer.out, workers, [&](int64_t row, Range groups, int /*worker*/) {
-    quantize_row(quantizer, row, groups, params.x.row(row), params.x.dtype());
+    const std::byte* const next = params.x.row(std::min(row + 1, params.x.count() - 1));
+    quantize_row(quantizer, row, groups, params.x.row(row), next, params.x.dtype());
   });
 }
 

@@ -23,8 +23,9 @@ void for_each_run(const Codes& codes, int workers, const Body& body) {
   });
 }
 
-/// Quantises `groups` of one row, whose bf16, f16 or f32 values start at `values`.
+/// Quantises `groups` of one row, whose bf16, f16 or f32 values start at `values`. Meanwhile the
+/// same columns of `next` are brought into cache.
 void quantize_row(const Quantizer& quantizer, int64_t row, Range groups, const void* values,
-                  DType dtype);
+                  const void* next, DType dtype);
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -33,10 +33,7 @@ TILEWRIGHT_DEVICE void include(Extent<float>& extent, Piece piece, int64_t count
         generate<kPiece>([&](int i) { return i < static_cast<int>(count) ? piece[i] : piece[0]; });
   }
 #pragma unroll
-  for (const float value : piece.values) {
-    extent.low = fminf(extent.low, value);
-    extent.high = fmaxf(extent.high, value);
-  }
+  for (const float value : piece.values) extent.include({value, value});
 }
 
 /// The step for all that the threads of a team have seen. One that `stores` writes its scale and
@@ -46,9 +43,9 @@ TILEWRIGHT_DEVICE Step<float> choose_step(const Quantizer& quantizer, int64_t ro
   const Codes& out = quantizer.out;
   const auto stored = [&](float scale) {
     return visit_float(out.scales.dtype, [&]<class T>() {
-      const T rounded(scale);
-      if (stores) out.scales.at<T>(row, group) = rounded;
-      return static_cast<float>(rounded);
+      const T narrow(scale);
+      if (stores) out.scales.at<T>(row, group) = narrow;
+      return static_cast<float>(narrow);
     });
   };
   const float high = combine_team(out.zeros ? own.high : own.amax(), team,
@@ -70,8 +67,8 @@ TILEWRIGHT_DEVICE unsigned low_bytes(float a, float b, float c, float d) {
 template <bool kWhole>
 TILEWRIGHT_DEVICE void write_codes(const Quantizer& quantizer, int64_t row, int64_t column,
                                    int64_t count, const Piece& piece, const Step<float>& step) {
+  // Unlike `*`, this product cannot fuse with an addition after it.
   const bool divides = quantizer.formula == Formula::kDivide;
-  // Unlike `*`, this product cannot fuse with the addition after it.
   const Piece scaled =
       divides ? generate<kPiece>([&](int i) { return piece[i] / step.factor; })
               : generate<kPiece>([&](int i) { return __fmul_rn(piece[i], step.factor); });
@@ -84,11 +81,16 @@ TILEWRIGHT_DEVICE void write_codes(const Quantizer& quantizer, int64_t row, int6
   } else if (dtype == DType::kFloat8E5M2) {
     bytes = bits_as<Bytes>(encode<Float8E5M2>(scaled));
   } else {
-    const IntegerRounding<float> rounded(quantizer, step.zero, divides);
+    const auto shifted = [&](bool rounds) {
+      return generate<kPiece>([&](int i) { return with_zero(scaled[i], step.zero, rounds); });
+    };
+    const Piece values = divides ? shifted(true) : shifted(false);
+    const auto code = [&](int i) {
+      return integer_code(values[i], quantizer.lowest, quantizer.highest);
+    };
 #pragma unroll
     for (int i = 0; i < kPiece; i += 4) {
-      bytes.words[i / 4] = low_bytes(rounded(scaled[i]), rounded(scaled[i + 1]),
-                                     rounded(scaled[i + 2]), rounded(scaled[i + 3]));
+      bytes.words[i / 4] = low_bytes(code(i), code(i + 1), code(i + 2), code(i + 3));
     }
   }
   if (kWhole || !quantizer.out.is_4_bit())
