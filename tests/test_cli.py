@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+import dequantized_models
 import tiny_models
 from tilewright import cli, runtime
 from tilewright.integrations.transformers import generation
@@ -56,10 +57,10 @@ def generate(run, folder):
     return generate
 
 
-def stock_answer(text, family="llama", **options):
+def stock_answer(text, family="llama", model=None, **options):
     tokenizer = tiny_models.tokenizer()
     ids = tokenizer(text, return_tensors="pt").input_ids
-    answer = tiny_models.model(family).generate(ids, max_new_tokens=20, **options)
+    answer = (model or tiny_models.model(family)).generate(ids, max_new_tokens=20, **options)
     return tokenizer.decode(answer[0, ids.shape[1] :], skip_special_tokens=True) + "\n"
 
 
@@ -91,6 +92,13 @@ def test_generate_answers_as_stock_does(run, tmp_path, family):
 def test_prompts_arrive_intact(generate, prompt):
     assert generate(prompt=prompt).out == stock_answer(f"<s>Q: {prompt}\nA:")
     assert generate("--no-chat", prompt=prompt).out == stock_answer(prompt)
+
+
+@pytest.mark.parametrize("kind", dequantized_models.KINDS)
+def test_weights(generate, kind):
+    expected = stock_answer("Hi", model=dequantized_models.model("llama", kind))
+    assert generate("--no-chat", "--weights", kind).out == expected
+    assert kind != "int4" or expected != stock_answer("Hi")
 
 
 def test_repetition_penalty(generate):

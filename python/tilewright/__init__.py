@@ -12,14 +12,17 @@ if TYPE_CHECKING:
     from torch import nn
 
     from tilewright import compat, ops, runtime
+    from tilewright.integrations.matrices import Weights
 
 __all__ = ["accelerate", "compat", "ops", "runtime"]
 
 _Model = TypeVar("_Model", bound="nn.Module")
 
 
-def accelerate(model: _Model) -> _Model:
+def accelerate(model: _Model, weights: "Weights | None" = None) -> _Model:
     """Move a transformers model onto Tilewright's kernels, in place, and return it.
+
+    `weights` quantises its linear layers to "int8", "fp8" or "int4". Activations keep their dtype.
 
     The model can then only run inference, on the device and in the dtype that it has now.
     `model.tilewright.left_alone` names the parts that still run in PyTorch. If the model is not
@@ -27,7 +30,7 @@ def accelerate(model: _Model) -> _Model:
     """
     from tilewright.integrations.transformers import convert
 
-    convert(model)
+    convert(model, weights)
     return model
 
 

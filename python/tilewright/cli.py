@@ -37,6 +37,12 @@ class DType(StrEnum):
     float32 = "float32"
 
 
+class Weights(StrEnum):
+    int8 = "int8"
+    fp8 = "fp8"
+    int4 = "int4"
+
+
 class Device(StrEnum):
     cpu = "cpu"
     cuda = "cuda"
@@ -84,6 +90,9 @@ def generate(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if any.")] = True,
     dtype: Annotated[DType, typer.Option(help="auto is the checkpoint's.")] = DType.auto,
+    weights: Annotated[
+        Weights | None, typer.Option(help="Quantise the linear layers while loading.")
+    ] = None,
     device: DeviceOption = Device.cpu,
     threads: Threads = None,
 ) -> None:
@@ -108,7 +117,9 @@ def generate(
     on_cpu = f"{runtime.active_isa()}, threads: {runtime.thread_count()}"
     back_end = on_cpu if device is Device.cpu else torch.cuda.get_device_name()
     sampling = generation.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
-    loaded, tokenizer = loading.load(model, dtype.value, device.value)
+    loaded, tokenizer = loading.load(
+        model, dtype.value, device.value, weights.value if weights else None
+    )
     tokens = generation.encode(tokenizer, prompt, chat)
 
     printer = TextStreamer(tokenizer, skip_special_tokens=True)
@@ -157,8 +168,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[FAMILY]...",
-            help="call, activation, norm, rotary, linear, attention, cache, sampling or model. "
-            "By default, all.",
+            help="call, activation, norm, rotary, quantize, linear, quantized, attention, cache, "
+            "sampling or model. By default, all.",
         ),
     ] = None,
     match: Annotated[str, typer.Option(help="Run only cases whose name contains this.")] = "",

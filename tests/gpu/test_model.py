@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 
+import dequantized_models
 import tilewright
 import tiny_models
 from tilewright.integrations.transformers import generation, loading
@@ -65,6 +66,22 @@ def test_decoding_is_replayed_and_gives_stocks_tokens(family, replays):
     assert len(replays) == 38
 
 
+@pytest.mark.parametrize("kind", dequantized_models.KINDS)
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 0.04), (torch.float16, 0.005)])
+def test_quantised_weights_in_prefill_and_replayed_steps(kind, tied, dtype, most, replays):
+    changes = {"attention_bias": True, "tie_word_embeddings": tied}
+    ours = tilewright.accelerate(tiny_models.model("llama", dtype, **changes).cuda(), kind)
+    ids = tokens(2, 50)
+    first = ours(ids[:, :40].cuda())
+    steps = [ours(ids[:, i : i + 1].cuda(), past_key_values=first[1]) for i in range(40, 50)]
+    expected = dequantized_models.model("llama", kind, dtype, **changes)(ids).logits
+    errors = torch.cat([each.logits for each in (first, *steps)], 1).cpu() - expected
+    assert errors[:, :40].square().mean().sqrt() < most
+    assert errors[:, 40:].square().mean().sqrt() < most
+    assert len(replays) == 9
+
+
 def test_a_cache_that_outgrows_its_graph():
     stock, ours = pair("llama", max_position_embeddings=512)
     ids = tokens(1, 330).cuda()
@@ -112,6 +129,8 @@ def test_what_cannot_work_is_refused():
         ours.cpu()
     with pytest.raises(ValueError, match="token ids must be below 260, got 260"):
         ours(torch.tensor([[260]]).cuda())
+    with pytest.raises(ValueError, match="need a bfloat16 or float16 model, got float32"):
+        tilewright.accelerate(tiny_models.model("llama").cuda(), "int8")
     split = tiny_models.model("llama").cuda()
     split.model.layers[1].cpu()
     with pytest.raises(ValueError, match="all weights on the CPU or one GPU"):

@@ -1,36 +1,11 @@
 """`LLM.generate` on tiny checkpoints, against transformers in f32."""
 
 import pytest
-import torch
-from vllm import SamplingParams
 
 import tiny_models
+from served import is_fused, logprob_errors
 
 FUSED = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"]
-# The last two share a page with the first, and a step of 24 tokens cuts most of them.
-_LONG = tiny_models.tokens(100).tolist()
-PROMPTS = [_LONG[:70], [9], _LONG[70:93], _LONG[:45], _LONG[:33] + _LONG[80:]]
-
-
-def logprob_errors(llm, reference, prompt_logprobs=None):
-    """Of every token's logprob at each generated position, and of the prompt's own if asked."""
-    settings = SamplingParams(
-        seed=1, max_tokens=12, ignore_eos=True, logprobs=-1, prompt_logprobs=prompt_logprobs
-    )
-    errors, cached = [], 0
-    for result in llm.generate(PROMPTS, settings, use_tqdm=False):
-        prompt, (answer,) = result.prompt_token_ids, result.outputs
-        with torch.no_grad():
-            logits = reference(torch.tensor([[*prompt, *answer.token_ids]])).logits[0]
-        reported = [*(result.prompt_logprobs or [None] * len(prompt))[1:], *answer.logprobs]
-        for exact, step in zip(logits.log_softmax(-1).tolist(), reported, strict=False):
-            errors += [each.logprob - exact[token] for token, each in (step or {}).items()]
-        cached += result.num_cached_tokens
-    return torch.tensor(errors), cached
-
-
-def is_fused(llm):
-    return llm.apply_model(lambda model: "forward" in vars(model)) == [True]
 
 
 @pytest.fixture
@@ -102,15 +77,8 @@ def test_reloaded_weights_are_used(tiny_engine, checkpoint):
         assert logprob_errors(llm, tiny_models.model("qwen3", seed=1))[0].abs().max() < 2e-4
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "options"),
-    [
-        ("mixtral", {"intermediate_size": 128, "hidden_size": 64}, {}),
-        ("llama", {}, {"quantization": "fp8", "dtype": "bfloat16"}),
-    ],
-    ids=["experts", "quantised"],
-)
-def test_a_missing_op_fails_at_load_by_name(tiny_engine, family, changes, options):
+def test_a_missing_op_fails_at_load_by_name(tiny_engine):
     message = r"needs the op \w*_C\.\w+, which Tilewright does not have"
-    with pytest.raises(NotImplementedError, match=message), tiny_engine(family, changes, **options):
+    changes = {"intermediate_size": 128, "hidden_size": 64}
+    with pytest.raises(NotImplementedError, match=message), tiny_engine("mixtral", changes):
         pass

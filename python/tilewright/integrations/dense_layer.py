@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
+from tilewright.integrations.matrices import Matrix
 
 
 class Projection(Protocol):
     @property
-    def packed_weight(self) -> Tensor: ...
+    def matrix(self) -> Matrix: ...
 
     @property
     def bias(self) -> Tensor | None: ...
@@ -96,7 +97,7 @@ class DenseLayer:
         self._attention_norm = Norm(layer.input_layernorm, norm_offset)
         self._head_norms = None
         if hasattr(attention := layer.self_attn, "q_norm"):
-            dtype = self._qkv.packed_weight.dtype
+            dtype = attention.q_norm.weight.dtype
             self._head_norms = (
                 Norm(attention.q_norm, norm_offset, dtype),
                 Norm(attention.k_norm, norm_offset, dtype),
@@ -131,15 +132,8 @@ class DenseLayer:
             _project(branch, buffers.attended, self._output)
             self._branch_norms[0](branch, branch)
             self._mlp_norm(normed, branch, residual=hidden)
-        ops.linear(
-            buffers.gated,
-            normed,
-            self._gate_up.packed_weight,
-            self._gate_up.bias,
-            layout="packed",
-            activation=self._activation,
-            gate="halves",
-        )
+        gate_up = self._gate_up
+        gate_up.matrix.multiply(buffers.gated, normed, gate_up.bias, self._activation, "halves")
         if self._branch_norms is None:
             _project(hidden, buffers.gated, self._down, residual=hidden)
         else:
@@ -156,4 +150,4 @@ def rotary_table(module: Any, position_ids: Tensor, *kind: str) -> Tensor:
 
 
 def _project(out: Tensor, x: Tensor, by: Projection, residual: Tensor | None = None) -> None:
-    ops.linear(out, x, by.packed_weight, by.bias, layout="packed", residual=residual)
+    by.matrix.multiply(out, x, by.bias, residual=residual)

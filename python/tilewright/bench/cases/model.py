@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -12,15 +12,20 @@ from torch import Tensor
 from tilewright import accelerate
 from tilewright.bench.case import Builders, Call, Case, Setup
 from tilewright.cli import DEFAULT_MODEL
+from tilewright.integrations.matrices import Weights
 
 _TEXT = (
     "A matrix is a rectangle of numbers. To multiply two of them, take each row of the first with "
     "each column of the second, multiply the entries in turn, and add the products up. "
 )
 _ERROR_LIMIT = 1.25
+# Of the logits' norm. Rounding stays well below it, and a wrong kernel gives about √2.
+_QUANTIZED_ERROR_LIMIT = 0.8
+
+_Run = Callable[[Any, Tensor], object]
 
 
-def _model(setup: Setup, prompt_length: int, run: Callable[[Any, Tensor], object]) -> Case:
+def _model(setup: Setup, prompt_length: int, run: _Run, weights: Weights | None) -> Case:
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -30,25 +35,25 @@ def _model(setup: Setup, prompt_length: int, run: Callable[[Any, Tensor], object
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     prompt = tokenizer(_TEXT * 20, return_tensors="pt").input_ids[:, :prompt_length]
-    stock, ours = load(setup.dtype), accelerate(load(setup.dtype))
+    stock, ours = load(setup.dtype), accelerate(load(setup.dtype), weights)
 
     def check() -> str:
         exact = load(torch.float32)(prompt).logits
         own, theirs = (
             (model(prompt).logits - exact).square().mean() ** 0.5 for model in (ours, stock)
         )
-        if not own <= _ERROR_LIMIT * theirs + 1e-3:
+        limit = _QUANTIZED_ERROR_LIMIT * exact.std() if weights else _ERROR_LIMIT * theirs + 1e-3
+        if not own <= limit:
             raise RuntimeError(f"our logits err by {own:.3g}, and stock's by only {theirs:.3g}")
         return f"RMS logit error {own:.3f}, stock {theirs:.3f}"
 
-    return Case(
-        {"accelerate": partial(run, ours, prompt)},
-        {"transformers": partial(run, stock, prompt)},
-        check,
-    )
+    ways: dict[str, Call] = {"accelerate": partial(run, ours, prompt)}
+    if weights:
+        ways["unquantised"] = partial(run, accelerate(load(setup.dtype)), prompt)
+    return Case(ways, {"transformers": partial(run, stock, prompt)}, check)
 
 
-def _llama_8b(setup: Setup, prompt_length: int, run: Callable[[Any, Tensor], object]) -> Case:
+def _llama_8b(setup: Setup, prompt_length: int, run: _Run, weights: Weights | None) -> Case:
     """Llama 3 8B's shape, with random weights."""
     import transformers
 
@@ -60,15 +65,20 @@ def _llama_8b(setup: Setup, prompt_length: int, run: Callable[[Any, Tensor], obj
         pad_token_id=0,
     )
     stock = transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype).eval()
-    ours = accelerate(copy.deepcopy(stock))
+    ours = accelerate(copy.deepcopy(stock), weights)
     prompt = torch.randint(config.vocab_size, (1, prompt_length))
 
     def check() -> None:
         got, expected = (_prefill(model, prompt).logits.float() for model in (ours, stock))
-        if not (got - expected).norm() < 0.2 * expected.norm():
+        if (
+            not (got - expected).norm()
+            < (_QUANTIZED_ERROR_LIMIT if weights else 0.2) * expected.norm()
+        ):
             raise RuntimeError("our logits are far from stock's")
 
     ways: dict[str, Call] = {"accelerate": partial(run, ours, prompt)}
+    if weights:
+        ways["unquantised"] = partial(run, accelerate(copy.deepcopy(stock)), prompt)
     return Case(ways, {"transformers": partial(run, stock, prompt)}, check, replayed=False)
 
 
@@ -85,11 +95,17 @@ def cases(setup: Setup) -> Builders:
     if find_spec("transformers") is None:
         raise ValueError("the model family needs transformers: install Tilewright's [bench] extra")
     if setup.on_gpu:
-        return {
+        jobs = {
             "Llama-3-8B shape, generate 64 tokens": partial(_llama_8b, setup, 8, _decode),
             "Llama-3-8B shape, prefill 4096": partial(_llama_8b, setup, 4096, _prefill),
         }
+    else:
+        jobs = {
+            "SmolLM2-135M generate 64 tokens": partial(_model, setup, 8, _decode),
+            "SmolLM2-135M prefill 512": partial(_model, setup, 512, _prefill),
+        }
     return {
-        "SmolLM2-135M generate 64 tokens": partial(_model, setup, 8, _decode),
-        "SmolLM2-135M prefill 512": partial(_model, setup, 512, _prefill),
+        f"{name}, {weights} weights" if weights else name: partial(job, weights)
+        for name, job in jobs.items()
+        for weights in (None, *get_args(Weights))
     }

@@ -39,7 +39,10 @@ def check_config(config: Any) -> None:
             f"got model type {config.model_type!r}"
         )
     if getattr(config, "quantization_config", None) is not None:
-        raise ValueError("Tilewright does not run quantised checkpoints")
+        raise ValueError(
+            "Tilewright runs quantised checkpoints only in vLLM; "
+            "here it can quantise an unquantised one, with the `weights` option"
+        )
     if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
         raise ValueError("Tilewright runs causal models only, got one with bidirectional attention")
     activation = getattr(text, "hidden_activation", None) or text.hidden_act
@@ -82,6 +85,11 @@ def check_decoder(decoder: Any) -> None:
     if device.type == "cuda" and (obstacle := runtime.cuda_obstacle()):
         raise ValueError(f"cannot run on {device}: {obstacle}")
     _check_widths(decoder)
+
+
+def check_quantizable(weight: torch.Tensor) -> None:
+    if weight.is_cuda and weight.dtype is torch.float32:
+        raise ValueError("quantised weights on a GPU need a bfloat16 or float16 model, got float32")
 
 
 def is_stock(module: nn.Module, package: str) -> bool:

@@ -2,12 +2,13 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from torch import nn
 
 from tilewright import runtime
 from tilewright.integrations.dense_layer import Architecture
+from tilewright.integrations.matrices import Weights
 from tilewright.integrations.transformers import _checks, _guards
 from tilewright.integrations.transformers._decoder import DecoderForward
 from tilewright.integrations.transformers._layer import FusedLayer
@@ -22,10 +23,19 @@ class Report:
 
     left_alone: list[str]
     """The modules with weights that still run in PyTorch."""
+    weights: Weights | None
+    """What the linear layers were quantised to."""
 
 
-def convert(model: Any) -> None:
-    if isinstance(getattr(model, "tilewright", None), Report):
+def convert(model: Any, weights: Weights | None = None) -> None:
+    if weights not in (None, *get_args(Weights)):
+        raise ValueError(f"`weights` must be 'int8', 'fp8', 'int4' or None, got {weights!r}")
+    if isinstance(report := getattr(model, "tilewright", None), Report):
+        if weights not in (None, report.weights):
+            raise ValueError(
+                f"this model is already accelerated, with weights={report.weights!r}; "
+                f"load it again for {weights!r}"
+            )
         return
     if not hasattr(model, "base_model") or not hasattr(model, "config"):
         raise TypeError(f"accelerate takes a transformers model, got {type(model).__name__}")
@@ -35,12 +45,14 @@ def convert(model: Any) -> None:
     if isinstance(decoder, _guards.Guarded):
         raise ValueError("this model's decoder is already accelerated, through another model")
     _checks.check_decoder(decoder)
+    if weights is not None:
+        _checks.check_quantizable(decoder.norm.weight)
     device = decoder.norm.weight.device
     back_end = runtime.active_isa() if device.type == "cpu" else device
 
     model.eval().requires_grad_(False)
-    _convert_embeddings(model, decoder)
-    _convert_layers(decoder)
+    _convert_embeddings(model, decoder, quantizes=weights is not None)
+    _convert_layers(decoder, weights)
     for module in {model, base, decoder}:
         _guards.guard(module, decoder.norm.weight)
     for module in (*decoder.layers, decoder.norm):
@@ -51,7 +63,7 @@ def convert(model: Any) -> None:
         model.register_forward_pre_hook(_guards.check_last_column, with_kwargs=True)
 
     left_alone = _left_alone(model, decoder)
-    model.tilewright = Report(left_alone)
+    model.tilewright = Report(left_alone, weights)
     _logger.log(
         logging.WARNING if left_alone else logging.INFO,
         "Tilewright runs %d layers at %s, and left alone: %s",
@@ -61,17 +73,21 @@ def convert(model: Any) -> None:
     )
 
 
-def _convert_embeddings(model: Any, decoder: Any) -> None:
+def _convert_embeddings(model: Any, decoder: Any, quantizes: bool) -> None:
+    """The output layer is quantised to int8 at most: its errors go straight into the logits."""
     table = decoder.embed_tokens.weight
-    decoder.embed_tokens = PackedEmbedding(decoder.embed_tokens)
     head: Any = getattr(model, "lm_head", None)
     plain = type(head) is nn.Linear and _checks.is_stock(head, "")
-    if plain and head.weight.device == table.device and head.weight.dtype is table.dtype:
-        tied = head.weight.is_set_to(table)
-        model.lm_head = PackedLinear(head, packed=decoder.embed_tokens.packed if tied else None)
+    packs_head = plain and head.weight.device == table.device and head.weight.dtype is table.dtype
+    tied = packs_head and head.weight.is_set_to(table)
+    decoder.embed_tokens = PackedEmbedding(decoder.embed_tokens, as_int8=quantizes and tied)
+    if tied:
+        model.lm_head = PackedLinear(head, packed=decoder.embed_tokens.packed)
+    elif packs_head:
+        model.lm_head = PackedLinear(head, weights="int8" if quantizes else None)
 
 
-def _convert_layers(decoder: Any) -> None:
+def _convert_layers(decoder: Any, weights: Weights | None) -> None:
     config = decoder.config
     gemma = config.model_type == "gemma3_text"
     architecture = Architecture(
@@ -85,7 +101,7 @@ def _convert_layers(decoder: Any) -> None:
     # One at a time, so that each layer's old weights are freed before the next is packed.
     for index in range(len(decoder.layers)):
         window = _window(config, index)
-        decoder.layers[index] = FusedLayer(decoder.layers[index], architecture, window)
+        decoder.layers[index] = FusedLayer(decoder.layers[index], architecture, window, weights)
     rope_kinds = config.layer_types if gemma else [None] * len(decoder.layers)
     decoder.forward = DecoderForward(decoder, architecture, rope_kinds[: len(decoder.layers)])
     # It stays, for `model.dtype` and `model.device`, but must not pin the mapped checkpoint.

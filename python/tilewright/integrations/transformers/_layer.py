@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright.integrations.dense_layer import Architecture, Buffers, DenseLayer
+from tilewright.integrations.matrices import Weights
 from tilewright.integrations.transformers._batch import Placement
 from tilewright.integrations.transformers._cache import PagedLayer
 from tilewright.integrations.transformers._checks import ACTIVATION_OF_CLASS
@@ -13,14 +14,16 @@ from tilewright.integrations.transformers._modules import InferenceOnly, PackedL
 
 
 class FusedLayer(InferenceOnly):
-    def __init__(self, layer: Any, architecture: Architecture, window: int) -> None:
+    def __init__(
+        self, layer: Any, architecture: Architecture, window: int, weights: Weights | None
+    ) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         super().__init__(attention.q_proj.weight)
         projections = (
-            PackedLinear(attention.q_proj, attention.k_proj, attention.v_proj),
-            PackedLinear(attention.o_proj),
-            PackedLinear(mlp.gate_proj, mlp.up_proj),
-            PackedLinear(mlp.down_proj),
+            PackedLinear(attention.q_proj, attention.k_proj, attention.v_proj, weights=weights),
+            PackedLinear(attention.o_proj, weights=weights),
+            PackedLinear(mlp.gate_proj, mlp.up_proj, weights=weights),
+            PackedLinear(mlp.down_proj, weights=weights),
         )
         activation = ACTIVATION_OF_CLASS[type(mlp.act_fn)]
         self._dense = DenseLayer(layer, projections, activation, architecture.norm_offset)

@@ -1,12 +1,19 @@
 """Modules that hold their weights as the kernels want them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
 from tilewright import ops
+from tilewright.integrations.matrices import (
+    FloatMatrix,
+    Matrix,
+    QuantizedMatrix,
+    Weights,
+    quantize_weight,
+)
 
 
 def refuse(action: str) -> NoReturn:
@@ -48,15 +55,12 @@ class InferenceOnly(nn.Module):
 
 
 class PackedWeight:
-    """Matrices stacked by rows and packed. It never changes, so copies of a model share it."""
+    """A matrix that never changes, so that copies of a model share it."""
 
-    __slots__ = ("tensor",)
+    __slots__ = ("matrix",)
 
-    def __init__(self, *matrices: Tensor) -> None:
-        with torch.no_grad():
-            plain = matrices[0].contiguous() if len(matrices) == 1 else torch.cat(matrices)
-        self.tensor = torch.empty_like(plain)
-        ops.pack_weight(self.tensor, plain)
+    def __init__(self, matrix: FloatMatrix | QuantizedMatrix) -> None:
+        self.matrix = matrix
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
@@ -68,26 +72,39 @@ class PackedWeight:
 class PackedLinear(InferenceOnly):
     """One or more `nn.Linear` layers with the same input, as one."""
 
-    def __init__(self, *linears: nn.Linear, packed: PackedWeight | None = None) -> None:
+    def __init__(
+        self,
+        *linears: nn.Linear,
+        weights: Weights | None = None,
+        packed: PackedWeight | None = None,
+    ) -> None:
         super().__init__(linears[0].weight)
-        self.packed = packed or PackedWeight(*(linear.weight for linear in linears))
-        self.out_features, self.in_features = self.packed.tensor.shape
+        self.packed = packed or PackedWeight(_stacked(linears, weights))
+        self.in_features, self.out_features = linears[0].weight.shape[1], self.matrix.channels
         self.bias: Tensor | None = None
         if any(linear.bias is not None for linear in linears):
             self.bias = torch.cat([_bias_of(linear) for linear in linears])
 
     @property
-    def packed_weight(self) -> Tensor:
-        return self.packed.tensor
+    def matrix(self) -> Matrix:
+        return self.packed.matrix
 
     def forward(self, x: Tensor) -> Tensor:
         refuse_gradients(x)
-        out = x.new_empty((*x.shape[:-1], self.out_features))
-        ops.linear(out, x.contiguous(), self.packed.tensor, self.bias, layout="packed")
-        return out
+        return self.matrix.product(x, self.bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
+
+
+def _stacked(
+    linears: Sequence[nn.Linear], weights: Weights | None
+) -> FloatMatrix | QuantizedMatrix:
+    parts = [linear.weight.detach() for linear in linears]
+    weight = parts[0] if len(parts) == 1 else torch.cat(parts)
+    if weights is None:
+        return FloatMatrix(weight)
+    return QuantizedMatrix(quantize_weight(weight, weights).packed())
 
 
 def _bias_of(linear: nn.Linear) -> Tensor:
@@ -98,10 +115,13 @@ def _bias_of(linear: nn.Linear) -> Tensor:
 class PackedEmbedding(InferenceOnly):
     """Looks rows up in a packed matrix, which a tied output layer can then share."""
 
-    def __init__(self, embedding: nn.Embedding) -> None:
-        super().__init__(embedding.weight)
-        self.packed = PackedWeight(embedding.weight)
-        self.num_embeddings, self.embedding_dim = self.packed.tensor.shape
+    def __init__(self, embedding: nn.Embedding, as_int8: bool = False) -> None:
+        table = embedding.weight
+        super().__init__(table)
+        # Codes stay in rows, which the output layer reads in place.
+        matrix = QuantizedMatrix(quantize_weight(table, "int8")) if as_int8 else FloatMatrix(table)
+        self.packed = PackedWeight(matrix)
+        self.num_embeddings, self.embedding_dim = table.shape
         scale = getattr(embedding, "embed_scale", None)  # Gemma's.
         self.scale: Tensor | None = None if scale is None else scale.to(self._dtype, copy=True)
 
@@ -112,8 +132,13 @@ class PackedEmbedding(InferenceOnly):
             raise ValueError(f"token ids must be 0 or more, got {lowest}")
         if highest >= self.num_embeddings:
             raise ValueError(f"token ids must be below {self.num_embeddings}, got {highest}")
-        out = self.packed.tensor.new_empty((*input_ids.shape, self.embedding_dim))
-        ops.gather_packed_rows(out, self.packed.tensor, input_ids)
+        shape = (*input_ids.shape, self.embedding_dim)
+        out, matrix = torch.empty(shape, dtype=self._dtype, device=self._device), self.packed.matrix
+        if isinstance(matrix, FloatMatrix):
+            ops.gather_packed_rows(out, matrix.packed, input_ids)
+        else:
+            codes, scales = matrix.weight[:2]
+            ops.dequantize(out, codes[input_ids], scales[input_ids.flatten()])
         return out if self.scale is None else out.mul_(self.scale)
 
     def extra_repr(self) -> str:

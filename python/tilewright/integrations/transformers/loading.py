@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from tilewright.integrations.matrices import Weights
 from tilewright.integrations.transformers import check_config, convert
 
 _TEXT_FILES = (
@@ -22,7 +23,9 @@ _TEXT_FILES = (
 )
 
 
-def load(name: str, dtype: str = "auto", device: str = "cpu") -> tuple[Any, Any]:
+def load(
+    name: str, dtype: str = "auto", device: str = "cpu", weights: Weights | None = None
+) -> tuple[Any, Any]:
     """The accelerated model and its tokenizer, from a hub name or a folder."""
     path = Path(name).expanduser()
     if path.is_dir():
@@ -52,7 +55,7 @@ def load(name: str, dtype: str = "auto", device: str = "cpu") -> tuple[Any, Any]
     )
     _check_weights(name, loaded)
     _check_stops(name, model.generation_config.eos_token_id)
-    convert(model.to(device))
+    convert(model.to(device), weights)
     return model, tokenizer
 
 

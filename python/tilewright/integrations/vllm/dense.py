@@ -22,6 +22,7 @@ from tilewright.integrations.dense_layer import (
     Norm,
     rotary_table,
 )
+from tilewright.integrations.matrices import Matrix
 from tilewright.integrations.vllm.layers import PackedProduct, gate_activation
 
 _VLLM = "vllm.model_executor.models"
@@ -33,6 +34,20 @@ _DECODER_OF_MODEL = {
     f"{_VLLM}.gemma3.Gemma3ForCausalLM": (f"{_VLLM}.gemma3.Gemma3Model",),
     f"{_VLLM}.mistral.MistralForCausalLM": (f"{_VLLM}.mistral.MistralModel",),
     f"{_VLLM}.qwen3.Qwen3ForCausalLM": (f"{_VLLM}.qwen3.Qwen3Model",),
+}
+# The methods and schemes that only multiply. Others also rotate, scale or round their operands.
+_PLAIN_METHODS = {
+    "UnquantizedLinearMethod",
+    "AutoGPTQLinearMethod",
+    "AutoAWQMarlinLinearMethod",
+    "Fp8LinearMethod",
+    "Fp8PerTensorOnlineLinearMethod",
+    "CompressedTensorsWNA16",
+    "CompressedTensorsW8A8Int8",
+    "CompressedTensorsW8A8Fp8",
+    "CompressedTensorsW8A16Fp8",
+    "CompressedTensorsW4A4Mxfp4",
+    "CompressedTensorsW4A4Fp4",
 }
 
 
@@ -54,11 +69,18 @@ def _gate(layer: Any) -> Any:
     return getattr(layer.mlp.act_fn, "act", layer.mlp.act_fn)  # It may sit inside a quantiser.
 
 
+def _is_plain_linear(linear: Any) -> bool:
+    if not isinstance(getattr(linear, "cpu_linear", None), PackedProduct):
+        return False
+    method = type(linear.quant_method).__name__
+    has_scheme = method == "CompressedTensorsLinearMethod"
+    return (type(linear.scheme).__name__ if has_scheme else method) in _PLAIN_METHODS
+
+
 def _is_plain(layer: Any) -> bool:
-    products = (getattr(linear, "cpu_linear", None) for linear in _linears(layer))
     rope = getattr(layer.self_attn, "rotary_emb", None)
     return (
-        all(isinstance(product, PackedProduct) for product in products)
+        all(map(_is_plain_linear, _linears(layer)))
         and type(_gate(layer)) in (SiluAndMul, GeluAndMul)
         and type(_attention(layer)) is Attention
         and (rope is None or _is_plain_rope(rope))
@@ -89,14 +111,14 @@ def can_fuse(model: Any, config: Any) -> bool:
 
 
 class _Projection(NamedTuple):
-    packed_weight: Tensor
+    matrix: Matrix
     bias: Tensor | None
 
 
 class _Layer:
     def __init__(self, layer: Any, norm_offset: float) -> None:
         projections = [
-            _Projection(linear.cpu_linear.packed_weight, linear.bias) for linear in _linears(layer)
+            _Projection(linear.cpu_linear.matrix, linear.bias) for linear in _linears(layer)
         ]
         self.dense = DenseLayer(layer, projections, gate_activation(_gate(layer)), norm_offset)
         self.attention = _attention(layer)

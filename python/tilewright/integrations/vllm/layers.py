@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers import activation, layernorm, utils, vocab_parallel_embedding
 
 from tilewright import ops
-from tilewright.compat.vllm_cpu import convert_weight_packed
+from tilewright.integrations.matrices import FloatMatrix, Matrix
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _vllm_dispatch = utils.dispatch_cpu_unquantized_gemm
@@ -20,15 +20,13 @@ _vllm_dispatch = utils.dispatch_cpu_unquantized_gemm
 class PackedProduct:
     """A layer's `cpu_linear`. vLLM's own would hide the weight behind a handle and two calls."""
 
-    __slots__ = ("packed_weight",)
+    __slots__ = ("matrix",)
 
-    def __init__(self, weight: Tensor) -> None:
-        self.packed_weight = convert_weight_packed(weight.detach().contiguous())
+    def __init__(self, matrix: Matrix) -> None:
+        self.matrix = matrix
 
     def __call__(self, x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
-        out = x.new_empty((*x.shape[:-1], self.packed_weight.shape[0]))
-        ops.linear(out, _dense(x), self.packed_weight, bias, layout="packed")
-        return out
+        return self.matrix.product(x, bias)
 
 
 def _pack_layer(layer: Any, remove_weight: bool) -> None:
@@ -36,7 +34,7 @@ def _pack_layer(layer: Any, remove_weight: bool) -> None:
     if weight.is_meta or weight.ndim != 2 or weight.dtype not in _FLOATS:
         _vllm_dispatch(layer, remove_weight)
         return
-    layer.cpu_linear = PackedProduct(weight)
+    layer.cpu_linear = PackedProduct(FloatMatrix(weight))
     if remove_weight:
         layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
 

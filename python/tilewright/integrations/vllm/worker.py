@@ -21,7 +21,7 @@ from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from tilewright import runtime
-from tilewright.integrations.vllm import dense, layers
+from tilewright.integrations.vllm import dense, layers, quantized
 from tilewright.integrations.vllm.sampler import Sampler
 
 _logger = init_logger("vllm.tilewright")
@@ -88,6 +88,7 @@ class Worker(CPUWorker):
 
     def init_device(self) -> None:
         layers.install()
+        quantized.install()
         super().init_device()
         self.model_runner = Runner(self.vllm_config, self.device)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright.compat import vllm_cpu
-from tilewright.integrations.vllm.ops import _batch, _sampling
+from tilewright.integrations.vllm.ops import _batch, _quantized, _sampling
 
 
 def _weight_packed_linear(
@@ -47,6 +47,21 @@ _AS_IN_COMPAT = (
     "onednn_mm(Tensor! c, Tensor a, Tensor? bias, Tensor handler_tensor) -> ()",
     "is_onednn_acl_supported() -> bool",
     "convert_weight_packed(Tensor! weight) -> Tensor",
+    "static_scaled_int8_quant(Tensor! out, Tensor input, Tensor scale, Tensor? azp) -> ()",
+    "dynamic_scaled_int8_quant(Tensor! out, Tensor input, Tensor! scale, Tensor!? azp) -> ()",
+    "create_onednn_scaled_mm_handler(Tensor b, Tensor b_scales, ScalarType output_type, "
+    "bool dynamic_act_quant, bool use_azp, int primitive_cache_size) -> int",
+    "onednn_scaled_mm(Tensor! c, Tensor a, Tensor a_scales, Tensor? azp, Tensor? azp_adj, "
+    "Tensor? bias, Tensor handler_tensor) -> ()",
+    "int8_scaled_mm_with_quant(Tensor mat1, Tensor mat2, Tensor scales2, Tensor? bias, "
+    "ScalarType out_dtype, bool is_vnni) -> Tensor",
+    "fp8_scaled_mm_cpu(Tensor mat1, Tensor mat2, Tensor scales2, SymInt[] block_size, "
+    "Tensor? bias, ScalarType out_dtype, bool is_vnni) -> Tensor",
+    "convert_scale_packed(Tensor scale) -> Tensor",
+    "convert_weight_packed_scale_zp(Tensor weight, Tensor qzeros, Tensor scales, "
+    "int quant_method_4bit) -> (Tensor, Tensor, Tensor)",
+    "int4_scaled_mm_cpu(Tensor x, Tensor w, Tensor w_zeros, Tensor w_scales, Tensor? bias) "
+    "-> Tensor",
     "cpu_attn_has_isa(str isa) -> bool",
     "cpu_attn_reshape_and_cache(Tensor key, Tensor value, Tensor(a2!) key_cache, "
     f"Tensor(a3!) value_cache, Tensor slot_mapping, str isa, {_CACHE_KIND}) -> ()",
@@ -68,6 +83,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     'str isa_hint, bool enable_kv_split, Tensor? dynamic_causal, str kv_cache_dtype="auto") '
     "-> Tensor": _get_scheduler_metadata,
     **_batch.KERNELS,
+    **_quantized.KERNELS,
     **_sampling.KERNELS,
 }
 """By schema."""
