@@ -6,11 +6,11 @@
 set(avx2_flags -mavx2 -mfma -mf16c -mpopcnt -mtune=skylake)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 set(avx512_bf16_flags ${avx512_flags} -mavx512bf16 -mavx512vbmi)
-set(amx_flags ${avx512_bf16_flags} -mamx-tile -mamx-bf16)
+set(amx_flags ${avx512_bf16_flags} -mamx-tile -mamx-bf16 -mamx-int8)
 set(amx_emulated_flags ${avx512_bf16_flags})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/bindings/[^/]*$|/src/cpu/multiply/(amx|dot|fma).cpp$")
+list(FILTER sources EXCLUDE REGEX "/src/bindings/[^/]*$|/src/cpu/multiply/(amx|dot|fma|quads).cpp$")
 foreach(source IN LISTS sources)
   file(STRINGS ${source} is_kernel REGEX TILEWRIGHT_LEVEL LIMIT_COUNT 1)
   if(is_kernel)
@@ -40,8 +40,8 @@ endfunction()
 
 # The order matters. Of an inline function that several levels compiled, the linker keeps the first
 # copy, and so the one that every caller's CPU can run.
-tilewright_add_level(avx2 ${kernels} src/cpu/multiply/fma.cpp)
-tilewright_add_level(avx512 ${kernels} src/cpu/multiply/fma.cpp)
+tilewright_add_level(avx2 ${kernels} src/cpu/multiply/fma.cpp src/cpu/multiply/quads.cpp)
+tilewright_add_level(avx512 ${kernels} src/cpu/multiply/fma.cpp src/cpu/multiply/quads.cpp)
 tilewright_add_level(avx512_bf16 ${kernels} src/cpu/multiply/dot.cpp)
 if(TILEWRIGHT_TESTING)
   tilewright_add_level(amx_emulated src/cpu/multiply/amx.cpp)

@@ -18,11 +18,13 @@ void widen(Target* target, const void* source, DType dtype, int64_t count) {
   });
 }
 
-/// target += source, for a bf16, f16 or f32 source.
-inline void add_widened(float* target, const void* source, DType dtype, int64_t count) {
+/// target += source · factor, for a bf16, f16 or f32 source.
+inline void add_widened(float* target, const void* source, DType dtype, int64_t count,
+                        float factor = 1.0F) {
   visit_float(dtype, [&]<class T>() {
     vectorize<kLanes>(count, [&](int64_t i, auto lanes) {
-      const F32 sum = load(target + i, lanes) + load(static_cast<const T*>(source) + i, lanes);
+      const F32 sum = fma(load(static_cast<const T*>(source) + i, lanes), splat(factor),
+                          load(target + i, lanes));
       store(target + i, sum, lanes);
     });
   });

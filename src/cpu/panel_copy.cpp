@@ -2,51 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
-#include "cpu/simd/simd.h"
+#include "cpu/transpose.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
-
-template <class Unit>
-struct Vector {
-  // AVX2 shuffles only within 16 bytes, so a wider vector would gain nothing there.
-  static constexpr int kBytes = kLanes == kPanelWidth ? kPanelWidth * sizeof(Unit) : 16;
-  static constexpr int kCount = kBytes / sizeof(Unit);
-  using Type __attribute__((vector_size(kBytes))) = Unit;
-
-  static Type load(const std::byte* source) {
-    Type vector;
-    std::memcpy(&vector, source, kBytes);
-    return vector;
-  }
-  static void store(std::byte* target, Type vector) { std::memcpy(target, &vector, kBytes); }
-
-  // a0 b0 a1 b1 …, from the first (0) or second (1) halves.
-  template <int kHalf>
-  static Type zip(Type a, Type b) {
-    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-      return __builtin_shufflevector(a, b,
-                                     (kHalf * kCount / 2 + kLane / 2 + kLane % 2 * kCount)...);
-    }(std::make_integer_sequence<int, kCount>{});
-  }
-
-  // log₂n rounds of zipping row i with row i + n/2 transpose an n × n block.
-  static void transpose(Type (&rows)[kCount]) {
-    TILEWRIGHT_UNROLL
-    for (int round = 1; round < kCount; round *= 2) {
-      Type zipped[kCount];
-      TILEWRIGHT_UNROLL
-      for (int i = 0; i < kCount / 2; ++i) {
-        zipped[2 * i] = zip<0>(rows[i], rows[i + kCount / 2]);
-        zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kCount / 2]);
-      }
-      TILEWRIGHT_UNROLL
-      for (int i = 0; i < kCount; ++i) rows[i] = zipped[i];
-    }
-  }
-};
 
 // Calls `function` with an integer type as wide as the group that a channel keeps together.
 template <class Function>
@@ -55,27 +15,6 @@ void visit_group(DType dtype, const Function& function) {
   if (bytes == 4) return function.template operator()<std::uint32_t>();
   if (bytes == 2) return function.template operator()<std::uint16_t>();
   function.template operator()<std::uint8_t>();
-}
-
-// Transposes a line's bytes of each row, from `offset` on. Rows that are a power of two apart evict
-// each other from L1, so a row's line is used up before the next rows are touched.
-template <class Group>
-TILEWRIGHT_INLINE void transpose_slice(std::byte* target, const ChannelRows& rows, int64_t offset) {
-  using V = Vector<Group>;
-  TILEWRIGHT_UNROLL
-  for (int channel = 0; channel < kPanelWidth; channel += V::kCount) {
-    for (int byte = 0; byte < kCacheLine; byte += V::kBytes) {
-      typename V::Type block[V::kCount];
-      TILEWRIGHT_UNROLL
-      for (int i = 0; i < V::kCount; ++i) block[i] = V::load(rows[channel + i] + offset + byte);
-      V::transpose(block);
-      TILEWRIGHT_UNROLL
-      for (int i = 0; i < V::kCount; ++i) {
-        V::store(target + byte * kPanelWidth + (i * kPanelWidth + channel) * sizeof(Group),
-                 block[i]);
-      }
-    }
-  }
 }
 
 int64_t panel_count(const PanelRun& panels) { return ceil_div(panels.channels, kPanelWidth); }

@@ -50,10 +50,13 @@ constexpr float decode_float8(int code) {
   return code == magnitude ? value : -value;
 }
 
-/// The value of an e8m0 scale: 2^(code - 127), or NaN for 255.
-constexpr float decode_e8m0(int code) {
-  return std::bit_cast<float>(code << 23 | (code == 0 || code == 255 ? 1 << 22 : 0));
+/// An e8m0 scale is 2^(code - 127), or NaN for 255. `Int` is int or a vector of them.
+template <class Int>
+TILEWRIGHT_INLINE constexpr Int e8m0_as_float_bits(Int code) {
+  return ((code + 1) & 0xFE) == 0 ? code << 23 | 1 << 22 : code << 23;
 }
+
+constexpr float decode_e8m0(int code) { return std::bit_cast<float>(e8m0_as_float_bits(code)); }
 
 /// The code nearest to |value|, ties to even, saturating. `Float` and `Int` are float and int32_t,
 /// or vectors of them.

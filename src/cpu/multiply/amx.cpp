@@ -1,4 +1,4 @@
-// Multipliers on AMX tiles. Sixteen lines of a bf16 panel are exactly one right-hand tile.
+// Multipliers on AMX tiles. Sixteen lines of bf16 pairs or of quads are one right-hand tile.
 //
 // Four tiles hold sums, two the left operand and two the right, in one of two shapes:
 //
@@ -48,7 +48,7 @@ void enter(int64_t max_rows) {
   Tiles::configure(config);
 }
 
-template <int kHigh, int kWide>
+template <bool kInteger, int kHigh, int kWide>
 [[gnu::flatten]] void multiply_block(const Product& product, int64_t row, int64_t panel,
                                      PrefetchShare share) {
   const int64_t left_stride = product.left_stride;
@@ -68,7 +68,7 @@ template <int kHigh, int kWide>
       }
       if constexpr (kRow == 0)
         Tiles::stream<kRightTile + kColumn % 2>(right_at(kColumn), kCacheLine);
-      Tiles::multiply_add<kSums, kLeftTile + kRow, kRightTile + kColumn % 2>();
+      Tiles::multiply_add<kInteger, kSums, kLeftTile + kRow, kRightTile + kColumn % 2>();
     });
   };
 
@@ -78,7 +78,7 @@ template <int kHigh, int kWide>
 
   const std::byte* left = product.left + row * left_stride;
   const std::byte* const* panels = product.panels + panel;
-  const int64_t bytes = panel_bytes(DType::kBFloat16, product.depth);
+  const int64_t bytes = panel_bytes(kInteger ? DType::kUInt8 : DType::kBFloat16, product.depth);
   int64_t offset = 0;
   for (; offset + kTileBytes <= bytes; offset += kTileBytes, left += kCacheLine) {
     step(left, [&](int column) { return panels[column] + offset; });
@@ -102,30 +102,73 @@ template <int kHigh, int kWide>
       [&]<int kSums>() { Tiles::store<kSums>(sums_at(kSums), sums_stride); });
 }
 
-template <int kHigh, int kWide = kStripPanels / kHigh>
-void multiply_pass(const Product& product, int64_t row, int64_t panel, PrefetchShare share) {
-  for (; panel + kWide <= product.panel_count; panel += kWide) {
-    multiply_block<kHigh, kWide>(product, row, panel, share);
+// Tiles cannot scale their sums, so each span's pass through a buffer.
+template <int kHigh, int kWide>
+[[gnu::flatten]] void multiply_spans(const Product& product, int64_t row, int64_t panel,
+                                     PrefetchShare share) {
+  const Spans& spans = *product.spans;
+  const int64_t rows = std::min(product.rows - row, kHigh * kTileHeight);
+  float* const sums = product.sums + row * product.sums_stride + panel * kPanelWidth;
+  for (int64_t r = 0; r < rows && !product.accumulate; ++r) {
+    std::fill_n(sums + r * product.sums_stride, kWide * kPanelWidth, 0.0F);
   }
-  if constexpr (kWide > 1) multiply_pass<kHigh, kWide / 2>(product, row, panel, share);
-}
-
-// `upcoming_line` is how many upcoming bytes to prefetch for each line of a panel.
-void multiply_pairs(const Product& product, int64_t upcoming_line) {
-  const int64_t passes = ceil_div(product.rows, 2 * kTileHeight);
-  const int64_t upcoming_bytes = product.depth / 2 * upcoming_line;
-  for (int64_t pass = 0; pass < passes; ++pass) {
-    const int64_t row = pass * 2 * kTileHeight;
-    const PrefetchShare share{upcoming_bytes * pass / passes, ceil_div(upcoming_line, passes)};
-    if (product.rows - row > kTileHeight) {
-      multiply_pass<2>(product, row, 0, share);
-    } else {
-      multiply_pass<1>(product, row, 0, share);
+  alignas(kCacheLine) float buffer[kHigh * kTileHeight][kWide * kPanelWidth];
+  const std::byte* panels[kWide];
+  Product part = {.left_stride = product.left_stride,
+                  .panels = panels,
+                  .upcoming = product.upcoming + panel,
+                  .sums = buffer[0],
+                  .sums_stride = kWide * kPanelWidth};
+  for (int64_t span = 0, done = 0; done < product.depth; ++span, done += spans.depth) {
+    part.left = product.left + row * product.left_stride + done;
+    part.depth = std::min(spans.depth, product.depth - done);
+    for (int i = 0; i < kWide; ++i)
+      panels[i] = product.panels[panel + i] + panel_bytes(DType::kUInt8, done);
+    multiply_block<true, kHigh, kWide>(part, 0, 0, share);
+    share.offset += share.bytes_per_line * part.depth / 4;
+    for (int64_t r = 0; r < rows; ++r) {
+      const SpanRow* const own = spans.rows + span * spans.rows_stride + row + r;
+      I32 dots[1][kWide];
+      for_each_cell<1, kWide>(
+          [&](int, int v) { dots[0][v] = I32(load(buffer[r] + v * kLanes)) + own->start; });
+      add_span(sums + r * product.sums_stride, 0, dots, spans, own,
+               spans.weights + panel * spans.weights_stride + span);
     }
   }
 }
 
-void multiply_bfloat16(const Product& product) { multiply_pairs(product, kCacheLine); }
+template <bool kInteger, int kHigh, int kWide = kStripPanels / kHigh>
+void multiply_pass(const Product& product, int64_t row, int64_t panel, PrefetchShare share) {
+  for (; panel + kWide <= product.panel_count; panel += kWide) {
+    if (kInteger && product.spans != nullptr) {
+      multiply_spans<kHigh, kWide>(product, row, panel, share);
+    } else {
+      multiply_block<kInteger, kHigh, kWide>(product, row, panel, share);
+    }
+  }
+  if constexpr (kWide > 1) multiply_pass<kInteger, kHigh, kWide / 2>(product, row, panel, share);
+}
+
+// `upcoming_line` is how many upcoming bytes to prefetch for each line of a panel.
+template <bool kInteger>
+void multiply_lines(const Product& product, int64_t upcoming_line) {
+  const int64_t passes = ceil_div(product.rows, 2 * kTileHeight);
+  const int64_t upcoming_bytes = product.depth / (kInteger ? 4 : 2) * upcoming_line;
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    const int64_t row = pass * 2 * kTileHeight;
+    const PrefetchShare share{upcoming_bytes * pass / passes, ceil_div(upcoming_line, passes)};
+    if (product.rows - row > kTileHeight) {
+      multiply_pass<kInteger, 2>(product, row, 0, share);
+    } else {
+      multiply_pass<kInteger, 1>(product, row, 0, share);
+    }
+  }
+}
+
+template <bool kInteger>
+void multiply_in_place(const Product& product) {
+  multiply_lines<kInteger>(product, kCacheLine);
+}
 
 // Tiles load from memory alone, so other formats pass through a buffer that stays in L1.
 template <class Decoder>
@@ -150,7 +193,7 @@ void multiply_decoding(const Product& product) {
         decoded[i] = buffer[i];
         upcoming[i] = product.upcoming[panel + i] + offset;
       }
-      multiply_pairs(chunk, kCacheLine / Decoder::kSteps);
+      multiply_lines<false>(chunk, kCacheLine / Decoder::kSteps);
     }
   }
 }
@@ -161,7 +204,7 @@ constexpr Multiplier kBFloat16 = {.left = DType::kBFloat16,
                                   .tile_depth = kTileDepth,
                                   .block_rows = 256,
                                   .block_panels = 16,
-                                  .multiply = &multiply_bfloat16,
+                                  .multiply = &multiply_in_place<false>,
                                   .enter = &enter,
                                   .leave = &Tiles::release};
 
@@ -180,6 +223,18 @@ constexpr Multiplier kDecoding = [] {
 const Multiplier& tile_multiplier(DType right) {
   if (right == DType::kBFloat16) return kBFloat16;
   return right == DType::kFloat8E4M3 ? kDecoding<E4M3Pairs> : kDecoding<E5M2Pairs>;
+}
+
+const Multiplier& quad_tile_multiplier() {
+  static constexpr Multiplier kQuads = [] {
+    Multiplier multiplier = kBFloat16;
+    multiplier.left = DType::kInt8;
+    multiplier.right = DType::kUInt8;
+    multiplier.tile_depth = 2 * kTileDepth;
+    multiplier.multiply = &multiply_in_place<true>;
+    return multiplier;
+  }();
+  return kQuads;
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

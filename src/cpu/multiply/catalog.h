@@ -1,4 +1,4 @@
-// The multipliers that each level builds, by the dtype of their panels.
+// The multipliers that each level builds, by what their panels hold.
 #pragma once
 
 #include "cpu/multiply/multiplier.h"
@@ -7,18 +7,23 @@ namespace tilewright::cpu {
 
 namespace avx2 {
 const Multiplier& fma_multiplier(DType right);
-}
+const Multiplier& quad_multiplier(Quads right);
+}  // namespace avx2
 namespace avx512 {
 const Multiplier& fma_multiplier(DType right);
-}
+const Multiplier& quad_multiplier(Quads right);
+}  // namespace avx512
 namespace avx512_bf16 {
 const Multiplier& dot_multiplier(DType right);
-}
+const Multiplier& quad_dot_multiplier();
+}  // namespace avx512_bf16
 namespace amx {
 const Multiplier& tile_multiplier(DType right);
-}
+const Multiplier& quad_tile_multiplier();
+}  // namespace amx
 namespace amx_emulated {
 const Multiplier& tile_multiplier(DType right);
-}
+const Multiplier& quad_tile_multiplier();
+}  // namespace amx_emulated
 
 }  // namespace tilewright::cpu

@@ -28,4 +28,10 @@ const Multiplier& dot_multiplier(DType right) {
   return right == DType::kFloat8E4M3 ? kE4M3 : kE5M2;
 }
 
+const Multiplier& quad_dot_multiplier() {
+  static constexpr Multiplier kQuads =
+      quad_multiplier_of<Float8Pairs<Float8E4M3, Quads::kE4M3>>(DType::kBFloat16);
+  return kQuads;
+}
+
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -8,6 +8,7 @@ namespace {
 template <class T, DType kDType>
 struct FloatDecoder {
   using Left = float;
+  using Sum = F32;
   static constexpr DType kRight = kDType;
   static constexpr int kSteps = line_depth(kDType);
 

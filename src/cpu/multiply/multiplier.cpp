@@ -18,4 +18,22 @@ const Multiplier& select_multiplier(DType left, DType right) {
   return isa == Isa::kAmx ? amx::tile_multiplier(right) : avx512_bf16::dot_multiplier(right);
 }
 
+const Multiplier& select_multiplier(DType left, Quads right, int64_t rows, int64_t span) {
+  const Isa isa = active_isa();
+  if (isa == Isa::kAvx2) return avx2::quad_multiplier(right);
+  if (right == Quads::kE4M3) {
+    const bool pairs = isa != Isa::kAvx512 && (left == DType::kBFloat16 || is_float8(left));
+    return pairs ? avx512_bf16::quad_dot_multiplier() : avx512::quad_multiplier(right);
+  }
+  // Tiles pay once there are more rows than registers hold, over spans of whole tiles.
+  const Multiplier& in_registers = avx512::quad_multiplier(right);
+  if (rows <= in_registers.tile_rows || span % kCacheLine != 0 || line_depth(right) != 4) {
+    return in_registers;
+  }
+#ifdef TILEWRIGHT_AMX_EMULATOR
+  if (isa == Isa::kAmxEmulated) return amx_emulated::quad_tile_multiplier();
+#endif
+  return isa == Isa::kAmx ? amx::quad_tile_multiplier() : in_registers;
+}
+
 }  // namespace tilewright::cpu

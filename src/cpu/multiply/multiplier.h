@@ -11,9 +11,35 @@
 namespace tilewright::cpu {
 
 /// Multipliers may read a left row, or write sums, as far as the next multiples of these. Callers
-/// allocate that much, and keep the extra depth finite.
+/// allocate that much, and keep the extra depth finite. int8 rows are read twice as far.
 inline constexpr int64_t kDepthPadding = 32;
 inline constexpr int64_t kRowPadding = 16;
+
+/// What turns a panel's codes into weights over one span: (code - zero) · scale + offset.
+struct alignas(kCacheLine) SpanWeights {
+  float scale[kPanelWidth];
+  float zero[kPanelWidth];
+  float offset[kPanelWidth];
+};
+
+/// A left row over one span.
+struct SpanRow {
+  std::int32_t start;  ///< What its integer sums start from: this takes off a shared zero.
+  float sum;
+  float scale;
+};
+
+/// Cuts a product into spans of depth, whose sums are scaled before they are added.
+struct Spans {
+  int64_t depth;               ///< Of each but the last. A multiple of 16.
+  const SpanWeights* weights;  ///< By panel, then span.
+  int64_t weights_stride;
+  const SpanRow* rows;  ///< By span, then row.
+  int64_t rows_stride;
+  bool has_zeros;  ///< Whether `SpanWeights::zero` is set.
+  bool has_offsets;
+  bool has_row_scales;
+};
 
 /// sums[row][16 panel + channel] (+)= Σ left[row][step] · panels[panel][channel][step]
 struct Product {
@@ -29,10 +55,12 @@ struct Product {
   float* sums;
   int64_t sums_stride;  ///< In floats.
   bool accumulate;
+  /// For panels of quads. Without spans, integer multipliers leave i32 sums.
+  const Spans* spans = nullptr;
 };
 
 struct Multiplier {
-  DType left;   ///< What left rows hold: bf16 or f32.
+  DType left;   ///< What left rows hold: bf16, f32 or int8.
   DType right;  ///< What panels hold.
   /// The rows that share one pass over the panels, and the depth that one step consumes. Multiples
   /// of these run fastest.
@@ -58,6 +86,19 @@ struct Multiplier {
 
 /// The fastest multiplier at the active level for `left` activations and `right` panels.
 const Multiplier& select_multiplier(DType left, DType right);
+
+/// Panels of quantised weights. A line has a word for each channel: a quad of four unsigned codes
+/// for consecutive inputs, or for the two kinds of nibbles one quad in the low nibbles and the next
+/// in the high.
+enum class Quads : std::uint8_t { kBytes, kBytesBelow128, kNibbles, kE2M1Nibbles, kE4M3 };
+
+constexpr int64_t line_depth(Quads quads) {
+  return quads == Quads::kNibbles || quads == Quads::kE2M1Nibbles ? 8 : 4;
+}
+
+/// The same for `rows` rows of `left` and panels of quads, in spans of `span` steps. Integer quads
+/// take int8 rows.
+const Multiplier& select_multiplier(DType left, Quads right, int64_t rows, int64_t span);
 
 /// Readies the calling thread for products of up to `max_rows` rows. Other libraries change the
 /// tile configuration between our calls, so every task opens one.

@@ -3,13 +3,14 @@
 
 #include <array>
 
-#include "cpu/panel.h"
+#include "cpu/multiply/multiplier.h"
 #include "cpu/simd/simd.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
 struct PairOperands {
   using Left = std::int32_t;
+  using Sum = F32;
 
   static TILEWRIGHT_INLINE F32 multiply_add(Left left, I32 right, F32 sums) {
     return dot_pairs(I32{} + left, right, sums);
@@ -27,9 +28,9 @@ struct BFloat16Pairs : PairOperands {
 
 /// Looks up both bytes of each code's bf16: six instructions for 64 values. Shifting the fields
 /// into place would turn subnormal codes into bf16 subnormals, which the products flush.
-template <Float8 Format, DType kDType>
+template <Float8 Format, auto kPanel>
 struct Float8Pairs : PairOperands {
-  static constexpr DType kRight = kDType;
+  static constexpr auto kRight = kPanel;
   static constexpr int kSteps = 2;
 
   static TILEWRIGHT_INLINE I32 decode(const std::byte* line, int step, int /*part*/) {
@@ -59,7 +60,8 @@ struct Float8Pairs : PairOperands {
     for (int i = 0; i < kCacheLine; ++i) {
       const int channel = i / 16 * 4 + i % 8 / 2;
       const int depth = i % 16 / 8 * 2 + i % 2;
-      order[i] = depth * kPanelWidth + channel;
+      order[i] = std::is_same_v<decltype(kPanel), Quads> ? channel * 4 + depth
+                                                         : depth * kPanelWidth + channel;
     }
     return order;
   }();

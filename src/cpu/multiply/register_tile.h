@@ -1,8 +1,9 @@
 // The register-blocked product that the FMA and dot-product multipliers share.
 //
 // A `Decoder` describes one panel format on one instruction:
-//   Left                      what a left row holds for one step: a float or a bf16 pair
-//   kSteps                    steps in one line
+//   Left, Sum                 what a left row holds for one step (a float, a bf16 pair or four
+//                             int8), and the vector that sums it
+//   kRight, kSteps            what a panel holds (a `DType` or `Quads`), and the steps in one line
 //   decode(line, step, part)  vector `part` of the 16 channels at that step
 //   multiply_add(left, right, sums)
 #pragma once
@@ -12,12 +13,9 @@
 #include <cstring>
 #include <utility>
 
-#include "cpu/multiply/multiplier.h"
-#include "cpu/simd/simd.h"
+#include "cpu/multiply/spans.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
-
-inline constexpr int kPanelParts = kPanelWidth / kLanes;
 
 // Sums take three quarters of the registers. Six rows by four vectors (two on AVX2) leaves room
 // for one step's operands, and does 24 multiply-adds for 10 loads.
@@ -35,56 +33,110 @@ struct PrefetchShare {
   int64_t bytes_per_line;
 };
 
+/// The size of `depth` steps of a panel, which are whole lines.
+template <class Decoder>
+TILEWRIGHT_INLINE int64_t bytes_of(std::uint64_t depth) {
+  return depth * (kCacheLine / line_depth(Decoder::kRight));
+}
+
 template <class Decoder, int kRows, int kPanels>
-[[gnu::flatten]] void multiply_tile(const Product& product, int64_t row, int64_t panel,
-                                    PrefetchShare share) {
-  using Left = typename Decoder::Left;
-  constexpr int kVectors = kPanels * kPanelParts;
-  const int64_t sums_stride = product.sums_stride;
-  const int64_t left_stride = product.left_stride;
-  const std::byte* const* upcoming = product.upcoming + panel;
-
-  F32 sums[kRows][kVectors] = {};
-  const auto for_each_sum = [&](const auto& visit) {
-    // NOLINTNEXTLINE(misc-const-correctness): one of the visitors stores.
-    float* stored = product.sums + row * sums_stride + panel * kPanelWidth;
+class RegisterTile {
+ public:
+  TILEWRIGHT_INLINE RegisterTile(const Product& product, int64_t row, int64_t panel,
+                                 PrefetchShare share)
+      : product_(product),
+        row_(row),
+        panel_(panel),
+        share_(share),
+        left_(product.left + row * product.left_stride),
+        left_stride_(product.left_stride),
+        upcoming_(product.upcoming + panel) {
     TILEWRIGHT_UNROLL
-    for (int r = 0; r < kRows; ++r, stored += sums_stride) {
-      // Or the compiler would keep every address across the main loop, on the stack.
-      asm volatile("" : "+r"(stored));
-      TILEWRIGHT_UNROLL
-      for (int v = 0; v < kVectors; ++v) visit(sums[r][v], stored + v * kLanes);
+    for (int i = 0; i < kPanels; ++i) lines_[i] = product.panels[panel + i];
+  }
+
+  TILEWRIGHT_INLINE void multiply() {
+    Sum sums[kRows][kVectors] = {};
+    if (product_.accumulate) {
+      visit(sums, [](Sum& sum, const float* stored) { sum = Sum(load(stored)); });
     }
-  };
-  if (product.accumulate) for_each_sum([](F32& sum, const float* stored) { sum = load(stored); });
-  const std::byte* lines[kPanels];
-  TILEWRIGHT_UNROLL
-  for (int i = 0; i < kPanels; ++i) lines[i] = product.panels[panel + i];
+    add_lines(sums, bytes_of<Decoder>(product_.depth));
+    visit(sums, [](Sum sum, float* stored) { store(stored, F32(sum)); });
+  }
 
-  const std::byte* left = product.left + row * left_stride;
-  const int64_t end = panel_bytes(Decoder::kRight, product.depth);
-  for (int64_t offset = 0; offset < end; offset += kCacheLine) {
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < kPanels; ++i) prefetch(upcoming[i] + share.offset);
-    share.offset += share.bytes_per_line;
+  TILEWRIGHT_INLINE void multiply_in_spans() {
+    const Spans& spans = *product_.spans;
+    const int64_t end = bytes_of<Decoder>(product_.depth);
+    const SpanRow* rows = spans.rows + row_;
+    const SpanWeights* weights = spans.weights + panel_ * spans.weights_stride;
+    Sum sums[kRows][kVectors] = {};
+    if (!product_.accumulate) visit(sums, [](Sum, float* stored) { store(stored, F32{}); });
+    for (; offset_ < end; rows += spans.rows_stride, ++weights) {
+      for_each_cell<kRows, kVectors>([&](int r, int v) {
+        sums[r][v] = Sum(I32{} + (std::is_same_v<Sum, I32> ? rows[r].start : 0));
+      });
+      add_lines(sums, std::min(offset_ + bytes_of<Decoder>(spans.depth), end));
+      add_span(first_sum(), product_.sums_stride, sums, spans, rows, weights);
+    }
+  }
 
-    TILEWRIGHT_UNROLL
-    for (int step = 0; step < Decoder::kSteps; ++step) {
+ private:
+  using Left = typename Decoder::Left;
+  using Sum = typename Decoder::Sum;
+  static constexpr int kVectors = kPanels * kPanelParts;
+
+  [[nodiscard]] TILEWRIGHT_INLINE float* first_sum() const {
+    return product_.sums + row_ * product_.sums_stride + panel_ * kPanelWidth;
+  }
+
+  template <class Visit>
+  TILEWRIGHT_INLINE void visit(Sum (&sums)[kRows][kVectors], const Visit& function) const {
+    for_each_stored<kRows, kVectors>(
+        first_sum(), product_.sums_stride,
+        [&](int r, int v, float* stored) { function(sums[r][v], stored); });
+  }
+
+  TILEWRIGHT_INLINE void add_lines(Sum (&sums)[kRows][kVectors], int64_t end) {
+    for (; offset_ < end; offset_ += kCacheLine) {
       TILEWRIGHT_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) {
+      for (int i = 0; i < kPanels; ++i) prefetch(upcoming_[i] + share_.offset);
+      share_.offset += share_.bytes_per_line;
+
+      for_each_cell<Decoder::kSteps, kRows * kVectors>([&](int step, int i) {
         // Whichever operand has fewer values stays in registers; the compiler merges the repeats.
         const int r = kRows > 3 ? i / kVectors : i % kRows;
         const int v = kRows > 3 ? i % kVectors : i / kRows;
         Left value;
-        std::memcpy(&value, left + r * left_stride + step * sizeof(Left), sizeof(Left));
-        const auto right = Decoder::decode(lines[v / kPanelParts] + offset, step, v % kPanelParts);
+        std::memcpy(&value, left_ + r * left_stride_ + step * sizeof(Left), sizeof(Left));
+        const auto right =
+            Decoder::decode(lines_[v / kPanelParts] + offset_, step, v % kPanelParts);
         sums[r][v] = Decoder::multiply_add(value, right, sums[r][v]);
-      }
+      });
+      left_ += Decoder::kSteps * sizeof(Left);
     }
-    left += Decoder::kSteps * sizeof(Left);
   }
 
-  for_each_sum([](F32 sum, float* stored) { store(stored, sum); });
+  const Product& product_;
+  int64_t row_;
+  int64_t panel_;
+  PrefetchShare share_;
+  const std::byte* left_;
+  int64_t left_stride_;
+  const std::byte* const* upcoming_;
+  const std::byte* lines_[kPanels];
+  int64_t offset_ = 0;
+};
+
+template <class Decoder, int kRows, int kPanels>
+[[gnu::flatten, gnu::noinline]] void multiply_tile(const Product& product, int64_t row,
+                                                   int64_t panel, PrefetchShare share) {
+  RegisterTile<Decoder, kRows, kPanels> tile(product, row, panel, share);
+  if constexpr (std::is_same_v<decltype(Decoder::kRight), const Quads>) {
+    if (std::is_same_v<typename Decoder::Sum, F32> || product.spans != nullptr) {
+      return tile.multiply_in_spans();
+    }
+  }
+  tile.multiply();
 }
 
 /// One pass of `kRows` rows over the panels from `panel` on, in the widest tiles that fit.
@@ -104,13 +156,23 @@ void multiply_in_registers(const Product& product) {
 
   // Equal passes: 16 rows run as 6 + 5 + 5, since a short last pass would wait on its loads.
   const int64_t passes = ceil_div(product.rows, kTileRows);
-  const int64_t bytes = panel_bytes(Decoder::kRight, product.depth);
+  const int64_t bytes = bytes_of<Decoder>(product.depth);
   int64_t row = 0;
   for (int64_t pass = 0; pass < passes; ++pass) {
     const int64_t rows = ceil_div(product.rows - row, passes - pass);
     kByRows[rows - 1](product, row, 0, {bytes * pass / passes, ceil_div(kCacheLine, passes)});
     row += rows;
   }
+}
+
+template <class Decoder>
+constexpr Multiplier quad_multiplier_of(DType left, float gain = 1.0F) {
+  return {.left = left,
+          .right = DType::kUInt8,
+          .tile_rows = kTileRows,
+          .tile_depth = line_depth(Decoder::kRight),
+          .gain = gain,
+          .multiply = &multiply_in_registers<Decoder>};
 }
 
 /// Writes out what `Decoder` would feed the multiply-adds: a panel of its operand type.

@@ -37,18 +37,22 @@ class TileEmulator {
                   Full{});
     }
   }
-  template <int kSums, int kLeft, int kRight>
+  template <bool kInteger, int kSums, int kLeft, int kRight>
   static void multiply_add() {
     static_assert(kSums != kLeft && kSums != kRight && kLeft != kRight);
     if (rows_of(kSums) != rows_of(kLeft) || rows_of(kRight) != kTileHeight) __builtin_trap();
     auto& tiles = state().tiles;
     for (int row = 0; row < rows_of(kSums); ++row) {
       // Summed apart first, so that tests notice if results depend on where a tile starts.
-      F32 sum{};
-      for (int pair = 0; pair < kTileHeight; ++pair) {
-        sum = dot_pairs(I32{} + tiles[kLeft][row][pair], tiles[kRight][pair], sum);
+      I32 sum{};
+      for (int word = 0; word < kTileHeight; ++word) {
+        const I32 left = I32{} + tiles[kLeft][row][word];
+        const I32 right = tiles[kRight][word];
+        sum = kInteger ? dot_bytes<false>(U32(right), left, sum)
+                       : I32(dot_pairs(left, right, F32(sum)));
       }
-      tiles[kSums][row] = I32(F32(tiles[kSums][row]) + sum);
+      I32& total = tiles[kSums][row];
+      total = kInteger ? total + sum : I32(F32(total) + F32(sum));
     }
   }
 

@@ -47,10 +47,16 @@ struct TileUnit {
                  : "r"(target), "r"(stride), "i"(kTile)
                  : "memory");
   }
-  /// sums += left × right, on bf16 pairs.
-  template <int kSums, int kLeft, int kRight>
+  /// sums += left × right, on bf16 pairs, or on signed by unsigned bytes into i32.
+  template <bool kInteger, int kSums, int kLeft, int kRight>
   static TILEWRIGHT_INLINE void multiply_add() {
-    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
+    if constexpr (kInteger) {
+      asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
+    } else {
+      asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"
+                   :
+                   : "i"(kSums), "i"(kLeft), "i"(kRight));
+    }
   }
 };
 

@@ -17,6 +17,7 @@ inline constexpr int kRegisters = 16;
 
 using F32 = float __attribute__((vector_size(32)));
 using I32 = std::int32_t __attribute__((vector_size(32)));
+using U32 = std::uint32_t __attribute__((vector_size(32)));
 using Halves = std::int16_t __attribute__((vector_size(16)));
 
 struct Pair {
@@ -178,6 +179,51 @@ TILEWRIGHT_INLINE Halves to_bfloat16(F32 values) {
 TILEWRIGHT_INLINE I32 to_bfloat16_pairs(Pair values) {
   return I32(_mm256_blend_epi16(_mm256_srli_epi32(round_to_high_halves(values.first), 16),
                                 round_to_high_halves(values.second), 0xAA));
+}
+
+TILEWRIGHT_INLINE Halves low_halves(U32 words) {
+  return Halves(narrow_words(__m256i(words & 0xFFFF)));
+}
+TILEWRIGHT_INLINE I32 round_to_integers(F32 values) { return I32(_mm256_cvtps_epi32(values)); }
+
+// Words of four bytes.
+
+TILEWRIGHT_INLINE U32 load_bytes_as_words(const void* source) {
+  return U32(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
+}
+
+TILEWRIGHT_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
+  return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+template <unsigned kChosen>
+TILEWRIGHT_INLINE U32 with_word(U32 words, std::uint32_t word) {
+  return U32(_mm256_blend_epi32(__m256i(words), __m256i(U32{} + word), kChosen));
+}
+
+TILEWRIGHT_INLINE U32 move_bits(U32 words, U32 from, int to) { return words >> from << to; }
+
+template <bool kSmall>
+TILEWRIGHT_INLINE I32 dot_bytes(U32 unsigned_bytes, I32 signed_bytes, I32 sums) {
+  const auto a = __m256i(unsigned_bytes);
+  const auto b = __m256i(signed_bytes);
+  if constexpr (kSmall) {
+    sums += I32(_mm256_madd_epi16(_mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1)));
+  } else {  // A pair of larger products would saturate 16 bits.
+    sums += I32(_mm256_madd_epi16(__m256i(unsigned_bytes & 0x00FF00FF),
+                                  _mm256_srai_epi16(_mm256_slli_epi16(b, 8), 8))) +
+            I32(_mm256_madd_epi16(_mm256_srli_epi16(a, 8), _mm256_srai_epi16(b, 8)));
+  }
+  asm("" : "+x"(sums));  // Or the compiler would put off the additions, and spill their terms.
+  return sums;
+}
+
+TILEWRIGHT_INLINE int sum_of(I32 values) {
+  return std::bit_cast<int>(reduce(F32(values), [](F32 a, F32 b) { return F32(I32(a) + I32(b)); }));
+}
+TILEWRIGHT_INLINE int max_of(I32 values) {
+  return std::bit_cast<int>(
+      reduce(F32(values), [](F32 a, F32 b) { return I32(a) > I32(b) ? a : b; }));
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -14,6 +14,7 @@ inline constexpr int kRegisters = 32;
 
 using F32 = float __attribute__((vector_size(64)));
 using I32 = std::int32_t __attribute__((vector_size(64)));
+using U32 = std::uint32_t __attribute__((vector_size(64)));
 
 /// Twice `kLanes` values.
 struct Pair {
@@ -162,6 +163,45 @@ TILEWRIGHT_INLINE Halves to_float16(F32 values) {
 TILEWRIGHT_INLINE I32 zero_extend(Halves halves) {
   return I32(_mm512_cvtepu16_epi32(__m256i(halves)));
 }
+
+TILEWRIGHT_INLINE Halves low_halves(U32 words) {
+  return Halves(_mm512_cvtepi32_epi16(__m512i(words)));
+}
+TILEWRIGHT_INLINE I32 round_to_integers(F32 values) { return I32(_mm512_cvtps_epi32(values)); }
+
+// Words of four bytes.
+
+TILEWRIGHT_INLINE U32 load_bytes_as_words(const void* source) {
+  return U32(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+}
+
+/// Each byte of `indices` picks from its own 16 bytes of `table`, or gives zero if it is negative.
+TILEWRIGHT_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
+  return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+/// `words`, with `word` in the lanes that have a bit in `kChosen`.
+template <unsigned kChosen>
+TILEWRIGHT_INLINE U32 with_word(U32 words, std::uint32_t word) {
+  return U32(_mm512_mask_mov_epi32(__m512i(words), kChosen, __m512i(U32{} + word)));
+}
+
+/// Moves the bits of each lane from bit `from` on to bit `to`. Those below `to` are unspecified.
+TILEWRIGHT_INLINE U32 move_bits(U32 words, U32 from, int to) {
+  return U32(_mm512_rorv_epi32(__m512i(words), __m512i((from - to) & 31)));
+}
+
+/// sums[i] += the four products of unsigned and signed bytes in lane i. `kSmall` promises unsigned
+/// bytes below 128.
+template <bool kSmall>
+TILEWRIGHT_INLINE I32 dot_bytes(U32 unsigned_bytes, I32 signed_bytes, I32 sums) {
+  // g++ 12 copies the sums around the intrinsic, and then runs out of registers.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sums;
+}
+
+TILEWRIGHT_INLINE int sum_of(I32 values) { return _mm512_reduce_add_epi32(__m512i(values)); }
+TILEWRIGHT_INLINE int max_of(I32 values) { return _mm512_reduce_max_epi32(__m512i(values)); }
 
 #ifdef __AVX512BF16__
 

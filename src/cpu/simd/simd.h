@@ -38,14 +38,18 @@ TILEWRIGHT_INLINE F32 fill_rest(F32 values, Lanes lanes, float filler) {
 template <Float8 T>
 inline constexpr float kQuickLoadGain = std::is_same_v<T, Float8E4M3> ? 256.0F : 1.0F;
 
+/// The f16 bits of e4m3 codes / 256, from 16-bit lanes that hold each code sign-extended and
+/// shifted left by 7. That is already the value, even if subnormal, but for a copy of the sign in
+/// bit 14. It must go unless the code is NaN: only then does adding one carry into it.
+template <class Shorts>
+TILEWRIGHT_INLINE Shorts e4m3_as_float16(Shorts shifted) {
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
 template <Float8 T>
 TILEWRIGHT_INLINE F32 load_quickly(const T* codes) {
   if constexpr (std::is_same_v<T, Float8E5M2>) return from_float16(load_bytes(codes) << 8);
-  // As the low exponent and high mantissa bits of an f16, a code is its value / 256, even if
-  // subnormal. Bit 14 holds a copy of the sign, which must go unless the code is NaN: only then
-  // does adding one carry into it.
-  const Halves shifted = load_bytes(codes) << 7;
-  return from_float16(shifted ^ ((shifted + 0x80) & 0x4000));
+  return from_float16(e4m3_as_float16<Halves>(load_bytes(codes) << 7));
 }
 
 template <class T, class Lanes = Full>

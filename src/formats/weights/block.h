@@ -34,15 +34,16 @@ inline constexpr unsigned kLowNibbles = 0x0F * kEachByte;
 /// of the run has weight = (code - `kZero`) · scale + offset.
 template <class Reader>
 struct Run {
+  using Float = typename Reader::Float;
+
   typename Reader::Word quads[kRunQuads];
-  typename Reader::Float scales[2];
-  typename Reader::Float offsets[2];
+  Float scales[2];
+  Float offsets[2];
 
   template <class QuadAt>
-  TILEWRIGHT_DECODER Run(const QuadAt& quad_at, typename Reader::Float first_scale,
-                         typename Reader::Float second_scale,
-                         typename Reader::Float first_offset = {},
-                         typename Reader::Float second_offset = {})
+  TILEWRIGHT_DECODER Run(const QuadAt& quad_at, Float first_scale = Float(),
+                         Float second_scale = Float(), Float first_offset = Float(),
+                         Float second_offset = Float())
       : quads{quad_at(0), quad_at(1), quad_at(2), quad_at(3),
               quad_at(4), quad_at(5), quad_at(6), quad_at(7)},
         scales{first_scale, second_scale},
@@ -122,7 +123,7 @@ struct Block : BlockShape<kRunInputs, 4 * bits_of(kCode), 0, 0> {
         return kCode == WeightCode::kInt8 ? fields ^ 0x80 * kEachByte : fields;
       }
     };
-    return {quad_at, {}, {}};
+    return {quad_at};
   }
 };
 

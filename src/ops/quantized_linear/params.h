@@ -43,6 +43,28 @@ struct RepackWeightParams {
   GroupTable scales_out;  ///< Channels that complete the last tile repeat the last channel.
   GroupTable zeros_out;
   WeightView weight;
+
+  /// Writes a channel's entries of `scales_out` and `zeros_out`.
+  TILEWRIGHT_INLINE void copy_groups(int channel, Range groups) const {
+    const int source = channel < weight.channels ? channel : static_cast<int>(weight.channels) - 1;
+    if (scales_out) {
+      const Place from = weight.scales.locate(source);
+      const Place to = scales_out.locate(channel);
+      for (int64_t group = groups.begin; group < groups.end; ++group) {
+        for (int64_t byte = 0; byte < size_of(scales_out.dtype); ++byte) {
+          scales_out.at(to, group)[byte] = weight.scales.at(from, group)[byte];
+        }
+      }
+    }
+    if (zeros_out) {
+      const Place from = weight.zeros.locate(source);
+      const Place to = zeros_out.locate(channel);
+      for (int64_t group = groups.begin; group < groups.end; ++group) {
+        *zeros_out.at(to, group) =
+            static_cast<std::byte>(weight.zeros.field(from, group) + weight.zero);
+      }
+    }
+  }
 };
 
 }  // namespace tilewright

@@ -38,7 +38,7 @@ int64_t depth_limit(const GemmShape& shape, const Multiplier& multiplier) {
   const int64_t limit =
       std::min(kLeftBytes / (multiplier.tile_rows * size_of(multiplier.left)),
                level2_bytes() / 4 / panel_bytes(multiplier.right, multiplier.block_panels));
-  if (!shape.packed) return limit;
+  if (shape.source == PanelSource::kTransposed) return limit;
   // Few rows wait for memory. In shallow blocks the weights stay in L1 between passes, so reading
   // them again takes no miss slots from the prefetches.
   return std::min(limit,
@@ -51,14 +51,18 @@ Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
     : shape(shape),
       workers(workers_for(shape.channels * shape.depth * ceil_div(shape.rows, multiplier.tile_rows),
                           kWeightsPerWorker)),
-      streaming(shape.packed && shape.rows <= std::min(multiplier.tile_rows, kRowPadding)) {
+      streaming(shape.source != PanelSource::kTransposed &&
+                shape.rows <= std::min(multiplier.tile_rows, kRowPadding)) {
   const int64_t depth = std::max<int64_t>(shape.depth, 1);
   const int64_t gate_factor = shape.channels / shape.width;
-  const int64_t panels = streaming ? memory_streams() : multiplier.block_panels;
-  depth_block =
-      even_block(depth, streaming ? depth : depth_limit(shape, multiplier), kDepthPadding);
+  const int64_t usual_panels = streaming ? memory_streams() : multiplier.block_panels;
+  const int64_t panels = std::max(shape.panels, usual_panels);
+  const int64_t stream_limit = shape.streaming_depth > 0 ? shape.streaming_depth : depth;
+  depth_block = even_block(depth, streaming ? stream_limit : depth_limit(shape, multiplier),
+                           shape.depth_step);
 
-  const int64_t row_limit = multiplier.block_rows * (shape.packed ? 1 : kUnpackedRowFactor);
+  const int64_t row_limit =
+      multiplier.block_rows * (shape.source == PanelSource::kInPlace ? 1 : kUnpackedRowFactor);
   row_block = even_block(shape.rows, row_limit, multiplier.tile_rows);
   const int64_t wanted = workers == 1 ? 1 : workers * kTasksPerWorker;
   const int64_t tiles = ceil_div(shape.width, kTilePanels * kPanelWidth);

@@ -5,12 +5,22 @@
 
 namespace tilewright::cpu {
 
+/// How weights reach the multiplier.
+enum class PanelSource : std::uint8_t {
+  kInPlace,
+  kTransposed,  ///< Through scratch, from rows that the hardware prefetches.
+  kDecoded,     ///< Through scratch, by a decoder that prefetches.
+};
+
 struct GemmShape {
   int64_t rows;
   int64_t channels;  ///< Rows of the weight.
   int64_t depth;
   int64_t width;  ///< Columns of the result: `channels`, or half as many behind a gate.
-  bool packed;
+  PanelSource source;
+  int64_t depth_step = kDepthPadding;  ///< Depth blocks are multiples of this.
+  int64_t streaming_depth = 0;         ///< If set, bounds the depth block of a stream.
+  int64_t panels = 0;                  ///< If set, how many panels a task should read side by side.
 };
 
 /// A task is a block of rows by a block of result columns, summed in blocks of depth.

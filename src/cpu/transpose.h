@@ -1,0 +1,75 @@
+// Turns 16 rows into the lines of a panel, in registers.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "cpu/panel_copy.h"
+#include "cpu/simd/simd.h"
+
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
+
+template <class Unit>
+struct Vector {
+  // AVX2 shuffles only within 16 bytes, so a wider vector would gain nothing there.
+  static constexpr int kBytes = kLanes == kPanelWidth ? kPanelWidth * sizeof(Unit) : 16;
+  static constexpr int kCount = kBytes / sizeof(Unit);
+  using Type __attribute__((vector_size(kBytes))) = Unit;
+
+  static Type load(const std::byte* source) {
+    Type vector;
+    std::memcpy(&vector, source, kBytes);
+    return vector;
+  }
+  static void store(std::byte* target, Type vector) { std::memcpy(target, &vector, kBytes); }
+
+  // a0 b0 a1 b1 …, from the first (0) or second (1) halves.
+  template <int kHalf>
+  static Type zip(Type a, Type b) {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return __builtin_shufflevector(a, b,
+                                     (kHalf * kCount / 2 + kLane / 2 + kLane % 2 * kCount)...);
+    }(std::make_integer_sequence<int, kCount>{});
+  }
+
+  // log₂n rounds of zipping row i with row i + n/2 transpose an n × n block.
+  static void transpose(Type (&rows)[kCount]) {
+    TILEWRIGHT_UNROLL
+    for (int round = 1; round < kCount; round *= 2) {
+      Type zipped[kCount];
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < kCount / 2; ++i) {
+        zipped[2 * i] = zip<0>(rows[i], rows[i + kCount / 2]);
+        zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kCount / 2]);
+      }
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < kCount; ++i) rows[i] = zipped[i];
+    }
+  }
+};
+
+/// Transposes the first `kWanted` of a line's bytes of each row, from `offset` on, and may read all
+/// of them. Rows that are a power of two apart evict each other from L1, so a row's line is used up
+/// before the next rows are touched.
+template <class Group, int kWanted = kCacheLine>
+TILEWRIGHT_INLINE void transpose_slice(std::byte* target, const ChannelRows& rows, int64_t offset) {
+  using V = Vector<Group>;
+  TILEWRIGHT_UNROLL
+  for (int channel = 0; channel < kPanelWidth; channel += V::kCount) {
+    TILEWRIGHT_UNROLL
+    for (int byte = 0; byte < kWanted; byte += V::kBytes) {
+      typename V::Type block[V::kCount];
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < V::kCount; ++i) block[i] = V::load(rows[channel + i] + offset + byte);
+      V::transpose(block);
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < V::kCount; ++i) {
+        if (byte + i * int{sizeof(Group)} >= kWanted) continue;
+        V::store(target + byte * kPanelWidth + (i * kPanelWidth + channel) * sizeof(Group),
+                 block[i]);
+      }
+    }
+  }
+}
+
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -1,0 +1,192 @@
+#include "ops/quantized_linear/cpu/panel_decoder.h"
+
+#include "cpu/convert.h"
+#include "ops/quantized_linear/cpu/row_reader.h"
+
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
+namespace {
+
+constexpr int kCodebookInputs = 8;
+
+/// One group's constants, for one vector of channels.
+struct Dequantizer {
+  F32 scale;
+  F32 zero;  // Plus `kIntegerAligner`.
+  F32 offset;
+
+  template <bool kE4M3, int kByte>
+  [[nodiscard]] TILEWRIGHT_INLINE F32 weight(U32 quad) const {
+    if constexpr (kE4M3) return e4m3_of_quads(quad, kByte) * kQuickLoadGain<Float8E4M3> * scale;
+    return fma(aligned_byte<kByte>(quad) - zero, scale, offset);
+  }
+};
+
+struct Decoding {
+  std::byte* target;
+  const std::byte* quads;
+  const std::byte* upcoming;
+  Range inputs;
+  const WeightReader& reader;
+  const SpanWeights* table;
+  int64_t first_group;
+
+  [[nodiscard]] TILEWRIGHT_INLINE Dequantizer of_group(int64_t group, int part) const {
+    const SpanWeights& own = table[group - first_group];
+    const int lane = part * kLanes;
+    const F32 zero = reader.view().zeros ? load(own.zero + lane)
+                                         : splat(static_cast<float>(reader.shared_zero()));
+    return {load(own.scale + lane), zero + kIntegerAligner,
+            reader.has_offsets() ? load(own.offset + lane) : F32{}};
+  }
+
+  /// `of_byte(i)` is the `Dequantizer` of the quad's input i.
+  template <class T, bool kE4M3, class OfByte>
+  static TILEWRIGHT_INLINE void decode_quad(std::byte* lines, U32 codes, const OfByte& of_byte) {
+    const F32 weights[] = {
+        of_byte(0).template weight<kE4M3, 0>(codes), of_byte(1).template weight<kE4M3, 1>(codes),
+        of_byte(2).template weight<kE4M3, 2>(codes), of_byte(3).template weight<kE4M3, 3>(codes)};
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < static_cast<int>(sizeof(T)); ++i) {
+      const I32 line = sizeof(T) == 4
+                           ? I32(weights[i])
+                           : to_bfloat16_pairs({weights[2 * i % 4], weights[2 * i % 4 + 1]});
+      store_words(lines + i * kCacheLine, line, Full{});
+    }
+  }
+};
+
+/// For groups of whole quads.
+template <class T, bool kE4M3>
+[[gnu::flatten]] void decode_groups(const Decoding job) {
+  const int64_t size = job.reader.group_size();
+  const int64_t end = ceil_div(job.inputs.size(), 4);
+  int64_t quad = 0;
+  for (int64_t group = job.first_group; quad < end; ++group) {
+    const int64_t stop = std::min(((group + 1) * size - job.inputs.begin) / 4, end);
+    for (int part = 0; part < kPanelWidth / kLanes; ++part) {
+      const Dequantizer own = job.of_group(group, part);
+      for (int64_t offset = quad * kCacheLine; offset < stop * kCacheLine; offset += kCacheLine) {
+        prefetch(job.upcoming + offset);
+        Decoding::decode_quad<T, kE4M3>(job.target + offset * sizeof(T) + part * sizeof(U32),
+                                        load_quads(job.quads + offset + part * sizeof(U32)),
+                                        [&](int) { return own; });
+      }
+    }
+    quad = stop;
+  }
+}
+
+template <class T, bool kE4M3>
+[[gnu::flatten]] void decode_inputs(const Decoding job) {
+  const Integers named = job.reader.view().groups;
+  const auto size = static_cast<unsigned>(job.reader.group_size());
+  for (int64_t quad = 0; 4 * quad < job.inputs.size(); ++quad) {
+    int64_t groups[4];
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const auto input =
+          static_cast<unsigned>(std::min(job.inputs.begin + 4 * quad + i, job.inputs.end - 1));
+      groups[i] = named ? named[input] : input / size;
+    }
+    prefetch(job.upcoming + quad * kCacheLine);
+    for (int part = 0; part < kPanelWidth / kLanes; ++part) {
+      Decoding::decode_quad<T, kE4M3>(
+          job.target + quad * kCacheLine * sizeof(T) + part * sizeof(U32),
+          load_quads(job.quads + quad * kCacheLine + part * sizeof(U32)),
+          [&](int i) { return job.of_group(groups[i], part); });
+    }
+  }
+}
+
+/// `count` codes of a row, each the sum of a vector from every codebook.
+template <class T, class Code>
+void sum_codebooks(T* target, const Code* codes, int64_t count, const ByteRows books) {
+  constexpr int kBooks = 2 / sizeof(Code);
+  constexpr int kCodes = kLanes / kCodebookInputs;
+  using Entry = std::int16_t __attribute__((vector_size(2 * kCodebookInputs)));
+  const auto entries = [&](int64_t index, int book) {
+    const auto* const table = reinterpret_cast<const Entry*>(books.row(book));
+    const Entry first = table[codes[index * kBooks + book]];
+    const Entry last = table[codes[std::min(index + kCodes - 1, count - 1) * kBooks + book]];
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return from_float16(__builtin_shufflevector(first, last, kLane...));
+    }(std::make_integer_sequence<int, kLanes>{});
+  };
+  for (int64_t index = 0; index < count; index += kCodes) {
+    store(target + index * kCodebookInputs,
+          kBooks == 1 ? entries(index, 0) : entries(index, 0) + entries(index, kBooks - 1));
+  }
+}
+
+}  // namespace
+
+PanelDecoder::PanelDecoder(const WeightReader& reader, DType dtype, int64_t max_inputs, int workers,
+                           int64_t slots, Workspace& workspace)
+    : reader_(reader),
+      dtype_(dtype),
+      table_size_(reader.view().groups ? reader.view().group_count
+                                       : max_inputs / reader.group_size() + 2),
+      scratch_(workspace.take_each<std::byte>(
+          workers, kPanelWidth * spread_stride(max_inputs * sizeof(float)))),
+      tables_(workspace.take_each<SpanWeights>(workers,
+                                               table_size_ * (reader.view().groups ? slots : 1))) {}
+
+void PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range inputs) const {
+  const WeightView& weight = reader_.view();
+  if (weight.format == WeightFormat::kAqlm) return look_up_codebooks(target, panel, inputs);
+
+  SpanWeights* const table = tables_[panel.worker] + (weight.groups ? panel.slot * table_size_ : 0);
+  const std::byte* const quads = reader_.unpack(
+      {weight, panel.panel, panel.next_panel, inputs, scratch_[panel.worker], table});
+  const int64_t size = reader_.group_size();
+  const Range groups = weight.groups ? Range{0, inputs.begin == 0 ? weight.group_count : 0}
+                                     : Range{inputs.begin / size, ceil_div(inputs.end, size)};
+  if (reader_.scales_after_sum()) {
+    fill(table->scale, kPanelWidth, 1.0F);
+  } else if (!is_ggml(weight.code)) {
+    for (int64_t i = 0; i < groups.size(); ++i) panel.groups.load(table[i], groups.begin + i);
+  }
+
+  const bool in_place = quads != scratch_[panel.worker];
+  const Decoding job = {
+      .target = target,
+      .quads = quads,
+      .upcoming = in_place ? reader_.upcoming(panel.panel, panel.next_panel, inputs) : quads,
+      .inputs = inputs,
+      .reader = reader_,
+      .table = table,
+      .first_group = groups.begin};
+  const auto decode_to = [&]<class T>() {
+    const bool e4m3 = reader_.quads() == Quads::kE4M3;
+    if (weight.groups || size % 4 != 0)
+      return e4m3 ? decode_inputs<T, true>(job) : decode_inputs<T, false>(job);
+    e4m3 ? decode_groups<T, true>(job) : decode_groups<T, false>(job);
+  };
+  dtype_ == DType::kFloat32 ? decode_to.operator()<float>() : decode_to.operator()<BFloat16>();
+}
+
+void PanelDecoder::look_up_codebooks(std::byte* target, const OpenPanel& panel,
+                                     Range inputs) const {
+  const WeightView& weight = reader_.view();
+  const int64_t count = inputs.size() / kCodebookInputs;
+  const int64_t offset = inputs.begin / kCodebookInputs * 2;
+  const bool one_book = weight.table.width > int64_t{256} * kCodebookInputs * 2;
+  ChannelRows rows = rows_of_panel(weight, panel.panel, offset);
+  std::byte* row = scratch_[panel.worker];
+  for (const std::byte*& codes : rows) {
+    prefetch(codes + 2 * count + kCacheLine);
+    const auto sum = [&](auto* values) {
+      one_book ? sum_codebooks(values, reinterpret_cast<const std::uint16_t*>(codes), count,
+                               weight.table)
+               : sum_codebooks(values, reinterpret_cast<const std::uint8_t*>(codes), count,
+                               weight.table);
+    };
+    dtype_ == DType::kFloat32 ? sum(reinterpret_cast<float*>(row))
+                              : sum(reinterpret_cast<BFloat16*>(row));
+    codes = row;
+    row += spread_stride(inputs.size() * size_of(dtype_));
+  }
+  pack_channels(dtype_, target, rows, inputs.size());
+}
+
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -1,0 +1,38 @@
+// Turns panels of a quantised matrix into panels of bf16 or f32, a block of inputs at a time.
+#pragma once
+
+#include "core/workspace.h"
+#include "ops/quantized_linear/cpu/weight_reader.h"
+
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
+
+/// A panel that a worker is going through, from its first input on, in one of its slots.
+struct OpenPanel {
+  int64_t panel;
+  int64_t next_panel;
+  int64_t slot;
+  int worker;
+  const PanelGroups& groups;
+};
+
+class PanelDecoder {
+ public:
+  /// A matrix that `scales_after_sum` comes out as code - zero, which is exact. `global_scale` is
+  /// always left out.
+  PanelDecoder(const WeightReader& reader, DType dtype, int64_t max_inputs, int workers,
+               int64_t slots, Workspace& workspace);
+
+  /// Writes `inputs` of a panel, and finite values as far as a multiple of 4.
+  void decode(std::byte* target, const OpenPanel& panel, Range inputs) const;
+
+ private:
+  void look_up_codebooks(std::byte* target, const OpenPanel& panel, Range inputs) const;
+
+  const WeightReader& reader_;
+  DType dtype_;
+  int64_t table_size_;  // Groups for each slot.
+  PerWorker<std::byte> scratch_;
+  PerWorker<SpanWeights> tables_;
+};
+
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

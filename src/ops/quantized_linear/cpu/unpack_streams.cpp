@@ -1,0 +1,67 @@
+#include "ops/quantized_linear/cpu/row_reader.h"
+
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
+namespace {
+
+/// GPTQ's words already have a channel in each column.
+template <class Lanes>
+struct GptqRun : QuadLanes {
+  const std::byte* first;
+  int64_t stride;
+  int64_t last_row;
+  Lanes lanes;
+
+  [[nodiscard]] TILEWRIGHT_INLINE U32 word(int offset) const {
+    const int64_t row = kIsFull<Lanes> ? offset / 4 : std::min<int64_t>(offset / 4, last_row);
+    return U32(load_words(first + row * stride, lanes));
+  }
+};
+
+template <WeightCode kCode>
+[[gnu::flatten]] void unpack_gptq(const Unpacking& job) {
+  constexpr int kBits = bits_of(kCode);
+  const WeightView& weight = job.weight;
+  const int64_t stride = weight.codes.stride;
+  const int64_t ahead = distance_to_next(job, WeightFormat::kGptq, kBits);
+  const int64_t rows = ceil_div(job.inputs.size() * kBits, 32);
+  const int64_t channels = weight.channels - job.panel * kPanelWidth;
+  const std::byte* first = weight.codes.row(job.inputs.begin / 32 * kBits) + job.panel * kCacheLine;
+  std::byte* quads = job.quads;
+  for (int64_t row = 0; row < rows;
+       row += kBits, first += kBits * stride, quads += kRunQuads * kCacheLine) {
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < kBits; ++i) prefetch(first + i * stride + ahead);
+    for (int part = 0; part < kPanelWidth / kLanes; ++part) {
+      const auto unpack = [&]<class Lanes>(Lanes lanes) {
+        const GptqRun<Lanes> run{{}, first + part * sizeof(U32), stride, rows - row - 1, lanes};
+        store_run<Block<kCode>>(Block<kCode>::decode(run, 0), 0, part, quads, nullptr);
+      };
+      const int present =
+          static_cast<int>(std::clamp<int64_t>(channels - part * kLanes, 0, kLanes));
+      present == kLanes&& row + kBits <= rows ? unpack(Full{}) : unpack(Tail{present});
+    }
+  }
+}
+
+}  // namespace
+
+Unpacker stream_unpacker(const WeightView& weight) {
+  using enum WeightCode;
+  const bool gptq = weight.format == WeightFormat::kGptq;
+  switch (weight.code) {
+    case kInt8:
+      return &unpack_rows<Block<kInt8>>;
+    case kE2M1:
+      return &unpack_rows<Block<kE2M1>>;
+    case kUInt2:
+      return &unpack_gptq<kUInt2>;
+    case kUInt3:
+      return &unpack_gptq<kUInt3>;
+    case kUInt4:
+      return gptq ? &unpack_gptq<kUInt4> : &unpack_rows<Block<kUInt4>>;
+    default:
+      return gptq ? &unpack_gptq<kUInt8> : &unpack_rows<Block<kUInt8>>;
+  }
+}
+
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

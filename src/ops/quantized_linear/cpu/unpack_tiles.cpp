@@ -1,0 +1,231 @@
+// Formats whose words mix channels. A code's place is the sum of a part for its channel and a part
+// for its input, so `place_of` is enough to derive each format's loads and shifts at compile time.
+#include <algorithm>
+
+#include "cpu/simd/quads.h"
+#include "ops/quantized_linear/cpu/panel_groups.h"
+#include "ops/quantized_linear/cpu/unpack.h"
+
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
+namespace {
+
+using enum WeightFormat;
+
+constexpr int kStripInputs = 16;
+constexpr int kStripQuads = kStripInputs / 4;
+
+template <WeightFormat kFormat, int kBitCount>
+struct Tiling {
+  static constexpr WeightFormat kLike = kFormat;
+  static constexpr int kBits = kBitCount;
+  static constexpr Place at(int64_t channel, int64_t input) {
+    return place_of(kFormat, kBits, channel, input);
+  }
+};
+
+struct UngroupedQqq : Tiling<kQqq, 4> {
+  static constexpr Place at(int64_t channel, int64_t input) {
+    return ungrouped_qqq_place_of(channel, input);
+  }
+};
+
+template <int kCount, class Body>
+TILEWRIGHT_INLINE void for_each_constant(const Body& body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    (body.template operator()<kIndex>(), ...);
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
+/// The quads of 16 inputs, for the vector of channels from `kFirst` on.
+template <class Tiles, int kFirst>
+class Strip {
+ public:
+  TILEWRIGHT_INLINE Strip(const std::byte* first, int64_t stride)
+      : first_(first), stride_(stride) {}
+
+  template <int kQuad>
+  [[nodiscard]] TILEWRIGHT_INLINE U32 quad() const {
+    U32 codes{};
+    for_each_constant<4>([&]<int kByte>() {
+      constexpr Place kPlace = Tiles::at(0, 4 * kQuad + kByte);
+      const U32 from = make_words(
+          [](int lane) { return bit_of(lane) % 32 + kPlace.bit % 32 - Tiles::at(0, 0).bit; });
+      const U32 words = words_at(first_ + kPlace.row * stride_ + kPlace.bit / 32 * 4);
+      codes |= move_bits(words, from, 8 * kByte) & ((1U << Tiles::kBits) - 1) << 8 * kByte;
+    });
+    return codes;
+  }
+
+ private:
+  static constexpr int64_t bit_of(int lane) { return Tiles::at(kFirst + lane, 0).bit; }
+
+  static constexpr unsigned lanes_sharing_word(int lane) {
+    unsigned lanes = 0;
+    for (int i = 0; i < kLanes; ++i) lanes |= bit_of(i) / 32 == bit_of(lane) / 32 ? 1U << i : 0;
+    return lanes;
+  }
+
+  static TILEWRIGHT_INLINE U32 words_at(const std::byte* address) {
+    U32 words{};
+    for_each_constant<kLanes>([&]<int kLane>() {
+      constexpr unsigned kSharing = lanes_sharing_word(kLane);
+      if constexpr (std::countr_zero(kSharing) == kLane) {
+        std::uint32_t word = 0;
+        std::memcpy(&word, address + bit_of(kLane) / 32 * 4, sizeof(word));
+        words = kLane == 0 ? U32{} + word : with_word<kSharing>(words, word);
+      }
+    });
+    return words;
+  }
+
+  const std::byte* first_;
+  int64_t stride_;
+};
+
+/// Calls `finish(strip, part, quads)` for each 16 stored inputs of the job, and each vector.
+template <class Tiles, class Finish>
+TILEWRIGHT_INLINE void for_each_strip(const Unpacking& job, const Finish& finish) {
+  constexpr int kInputsPerCode = Tiles::kLike == kMarlinSparse ? 2 : 1;
+  constexpr Place kStep = Tiles::at(0, kStripInputs);
+  constexpr Place kLast = Tiles::at(kPanelWidth - 1, kStripInputs - 1);
+  constexpr int kBytes = kLast.bit / 32 * 4 + 4;
+  const ByteRows codes = job.weight.codes;
+  const int64_t inputs = job.inputs.size() / kInputsPerCode;
+  const int64_t ahead = distance_to_next(job, Tiles::kLike, Tiles::kBits, kInputsPerCode);
+  const Place start = Tiles::at(job.panel * kPanelWidth, job.inputs.begin / kInputsPerCode);
+  // Neighbouring panels share cache lines, which only the first of them asks for.
+  const bool prefetches =
+      kStep.row == 0 || start.bit / 8 % kCacheLine < (kStep.row == 1 ? 4 : kBytes);
+
+  const std::byte* row = codes.row(start.row);
+  int64_t column = start.bit / 8;
+  for (int64_t strip = 0; strip * kStripInputs < inputs; ++strip) {
+    const std::byte* first = row + column;
+    int64_t stride = codes.stride;
+    if (prefetches) {
+      TILEWRIGHT_UNROLL
+      for (int r = 0; r <= kLast.row; ++r) {
+        for (int byte = 0; byte < kBytes; byte += kCacheLine)
+          prefetch(first + ahead + r * stride + byte);
+      }
+    }
+    std::byte padded[kLast.row + 1][kBytes];
+    const int64_t rows = std::min(kLast.row + 1, inputs - strip * kStripInputs);
+    if (rows <= kLast.row || column + kBytes > codes.width) [[unlikely]] {
+      std::memset(padded, 0, sizeof(padded));
+      for (int64_t r = 0; r < rows; ++r) {
+        std::memcpy(padded[r], first + r * stride, std::min<int64_t>(kBytes, codes.width - column));
+      }
+      first = padded[0];
+      stride = kBytes;
+    }
+    for_each_constant<kPanelWidth / kLanes>([&]<int kPart>() {
+      const Strip<Tiles, kPart * kLanes> reader(first, stride);
+      U32 quads[kStripQuads];
+      for_each_constant<kStripQuads>(
+          [&]<int kQuad>() { quads[kQuad] = reader.template quad<kQuad>(); });
+      finish(strip, kPart, quads);
+    });
+    row += kStep.row * codes.stride;
+    column += kStep.bit / 8;
+  }
+}
+
+/// Stores `convert(quad, strip, part)` for each quad.
+template <class Tiles, class Convert>
+TILEWRIGHT_INLINE void unpack_as(const Unpacking& job, const Convert& convert) {
+  std::byte* const target = job.quads;
+  for_each_strip<Tiles>(job, [&](int64_t strip, int part, const U32(&quads)[kStripQuads]) {
+    TILEWRIGHT_UNROLL
+    for (int i = 0; i < kStripQuads; ++i) {
+      store_quads(target + (strip * kStripQuads + i) * kCacheLine + part * sizeof(U32),
+                  convert(quads[i], strip, part));
+    }
+  });
+}
+
+template <WeightFormat kFormat, int kBits>
+[[gnu::flatten]] void unpack_codes(const Unpacking& job) {
+  const unsigned sign =
+      kFormat == kColumns && job.weight.code == WeightCode::kInt8 ? 0x80 * kEachByte : 0;
+  unpack_as<Tiling<kFormat, kBits>>(job, [&](U32 quad, int64_t, int) { return quad ^ sign; });
+}
+
+/// A code is the high nibble of an int8.
+[[gnu::flatten]] void unpack_ungrouped_qqq(const Unpacking& job) {
+  unpack_as<UngroupedQqq>(job, [](U32 quad, int64_t, int) { return quad << 4 ^ 0x80 * kEachByte; });
+}
+
+/// int8 = round((code - 8) · scale)
+[[gnu::flatten]] void unpack_grouped_qqq(const Unpacking& job) {
+  PanelTable table;
+  table.open(job.weight.qqq_scales, job.panel, job.weight.channels);
+  float scales[kPanelWidth];
+  int64_t next_group_strip = 0;
+  unpack_as<Tiling<kQqq, 4>>(job, [&](U32 quad, int64_t strip, int part) {
+    if (strip == next_group_strip) {
+      const int64_t size = job.weight.qqq_group_size;
+      const int64_t group = (job.inputs.begin + strip * kStripInputs) / size;
+      table.load_values(scales, group);
+      next_group_strip = ((group + 1) * size - job.inputs.begin) / kStripInputs;
+    }
+    const auto expanded = [&]<int kByte>() {
+      const F32 code = aligned_byte<kByte>(quad) - (kIntegerAligner + 8);
+      const F32 sum = fma(code, load(scales + part * kLanes), splat(kIntegerAligner + 128));
+      return U32(min(max(sum, splat(kIntegerAligner)), splat(kIntegerAligner + 255)));
+    };
+    return (expanded.template operator()<0>() & 255) | expanded.template operator()<1>() << 8 |
+           expanded.template operator()<2>() << 16 | expanded.template operator()<3>() << 24;
+  });
+}
+
+/// Moves each kept code to its position, and fills the others with the zero.
+template <int kBits>
+[[gnu::flatten]] void unpack_sparse(const Unpacking& job) {
+  const ByteRows positions = job.weight.table;
+  const unsigned zeros = job.weight.zero * kEachByte;
+  const Place start = sparse_positions_of(job.panel * kPanelWidth, job.inputs.begin);
+  std::byte* const target = job.quads;
+  for_each_strip<Tiling<kMarlinSparse, kBits>>(job, [&](int64_t strip, int part,
+                                                        const U32(&kept)[kStripQuads]) {
+    const auto* const row =
+        reinterpret_cast<const std::uint16_t*>(positions.row(start.row + strip) + start.bit / 8);
+    prefetch(positions.row(start.row + strip + kUnitInputs / 32) + start.bit / 8 + strip % 2 * 128);
+    const U32 fields = make_words([&](int lane) {
+      const auto half = [&](int input) {
+        return row[sparse_positions_of(part * kLanes + lane, input).bit / 16];
+      };
+      return half(0) | unsigned{half(16)} << 16;
+    });
+    TILEWRIGHT_UNROLL
+    for (int quad = 0; quad < kRunQuads; ++quad) {
+      const U32 pair = (kept[quad / 2] ^ zeros) >> quad % 2 * 16;
+      const U32 both = fields >> 4 * quad;
+      const U32 placed = (pair & 255) << (both << 3 & 24) | (pair >> 8 & 255) << (both << 1 & 24);
+      store_quads(target + (strip * kRunQuads + quad) * kCacheLine + part * sizeof(U32),
+                  placed ^ zeros);
+    }
+  });
+}
+
+}  // namespace
+
+Unpacker tile_unpacker(const WeightView& weight) {
+  const bool nibbles = bits_of(weight.code) == 4;
+  switch (weight.format) {
+    case kColumns:
+      return &unpack_codes<kColumns, 8>;
+    case kAwq:
+      return nibbles ? &unpack_codes<kAwq, 4> : &unpack_codes<kAwq, 8>;
+    case kWna16:
+      return &unpack_codes<kWna16, 4>;
+    case kMarlinSparse:
+      return nibbles ? &unpack_sparse<4> : &unpack_sparse<8>;
+    case kQqq:
+      return weight.qqq_scales ? &unpack_grouped_qqq : &unpack_ungrouped_qqq;
+    default:
+      return nibbles ? &unpack_codes<kMarlin, 4> : &unpack_codes<kMarlin, 8>;
+  }
+}
+
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL
