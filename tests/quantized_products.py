@@ -28,7 +28,7 @@ def skip_f32_on_a_gpu(memory, x_kind):
 
 
 def random_input(x_kind, rows, depth, group_size=32):
-    """The arguments `x` and `x_scales`."""
+    """The arguments `x` and `x_scales`, and `x_group_size` if the last group is shorter."""
     if x_kind in FLOAT_INPUTS:
         return {"x": torch.randn(rows, depth).to(FLOAT_INPUTS[x_kind])}
     dtype, scaling = x_kind.split("_")
@@ -38,41 +38,47 @@ def random_input(x_kind, rows, depth, group_size=32):
         x = references.to_fp8(64 * torch.randn(rows, depth), E4M3)
     groups = math.ceil(depth / group_size)
     shape = {"tensor": (1,), "token": (rows, 1), "group": (rows, groups)}[scaling]
-    return {"x": x, "x_scales": random_scales(shape, torch.float32, 2**-5)}
+    given = {"x": x, "x_scales": random_scales(shape, torch.float32, 2**-5)}
+    return given | (
+        {"x_group_size": group_size} if scaling == "group" and depth % group_size else {}
+    )
 
 
-def _scale_of_each_input(x_scales, depth):
+def _scale_of_each_input(x_scales, depth, group_size):
     groups = x_scales.shape[1] if x_scales.ndim == 2 else 1
-    size = math.ceil(depth / groups)
-    if groups > 1 and (size % 32 or depth % groups):
-        size = max(32, 2 ** math.ceil(math.log2(size)))
-    return x_scales.double().reshape(-1, groups)[:, torch.arange(depth) // size]
+    group = torch.arange(depth) // (group_size or depth // groups)
+    return x_scales.double().reshape(-1, groups)[:, group]
 
 
-def _slack(x, x_dtype, weight, on_gpu):
+def _slack(x, x_dtype, x_is_grouped, weight, on_gpu):
     """What docs/weights.md lets each sum be off by, for the float64 `x`."""
     terms = (x.abs() @ weight.magnitude.T).amax(-1, keepdim=True)
     # Tensor cores keep about 14 bits of a short sum of fp8 products.
     slack = terms * (2**-12 if on_gpu and x_dtype is E4M3 else 1e-6)
     dtype = torch.bfloat16 if x_dtype is E4M3 else x_dtype
-    if not weight.may_round or dtype not in (torch.bfloat16, torch.float16):
+    if dtype not in (torch.bfloat16, torch.float16):
         return slack
-    if torch.equal(weight.exact.to(dtype).double(), weight.exact):
+    rounds_weight = weight.may_round and (weight.exact.to(dtype) != weight.exact).any().item()
+    roundings = rounds_weight * (3 if on_gpu else 1) + (x_dtype is E4M3 and x_is_grouped)
+    if not roundings:
         return slack
-    # Roundings of weights, and on a GPU of scales, are independent of x's signs. So they add up as
-    # squares, and this is over seven standard deviations.
+    # These errors are independent of x's signs, so they add up as squares, and this is over seven
+    # standard deviations. A GPU's rounded scale counts twice, since a whole group shares it.
     info = torch.finfo(dtype)
     spread = (x.square() @ weight.magnitude.clamp(min=info.tiny).square().T).sqrt()
-    return slack + (6 if on_gpu else 3.5) * info.eps / 2 * spread
+    return slack + 3.5 * math.sqrt(roundings) * info.eps / 2 * spread
 
 
-def assert_product(out, weight, x, x_scales=None, *, on_gpu, product_scale=1.0, **epilogue):
+def assert_product(
+    out, weight, x, x_scales=None, *, on_gpu, x_group_size=0, product_scale=1.0, **epilogue
+):
     inputs = product_scale * references.exact(x).flatten(0, -2)
     if x_scales is not None:
-        inputs *= _scale_of_each_input(x_scales, x.shape[-1])
+        inputs *= _scale_of_each_input(x_scales, x.shape[-1], x_group_size)
     if "order" in weight.arguments:
         inputs = inputs[:, weight["order"]]
-    slack = _slack(inputs, x.dtype, weight, on_gpu)
+    x_is_grouped = x_scales is not None and x_scales.shape[1:].numel() > 1
+    slack = _slack(inputs, x.dtype, x_is_grouped, weight, on_gpu)
     residual_scale = epilogue.pop("residual_scale", 1.0)
     if epilogue.get("residual") is not None:
         epilogue["residual"] = residual_scale * references.exact(epilogue["residual"]).flatten(
@@ -82,7 +88,9 @@ def assert_product(out, weight, x, x_scales=None, *, on_gpu, product_scale=1.0, 
         sums = references.linear(inputs, weight.exact, epilogue.get("bias"))
         gain = 2 * sums.abs().amax(-1, keepdim=True) + 4 if epilogue.get("gate") else 1.2
         slack = (slack.amax(-1, keepdim=True) + 2e-6) * gain
-    assert_rounded(out.flatten(0, -2), references.linear(inputs, weight.exact, **epilogue), slack)
+    largest = torch.finfo(out.dtype).max  # Beyond it, the right result is infinite.
+    exact = references.linear(inputs, weight.exact, **epilogue).clamp(-largest, largest)
+    assert_rounded(out.flatten(0, -2).clamp(-largest, largest), exact, slack)
 
 
 def assert_product_of_int8_x(out, weight, x, group_size, **epilogue):
@@ -112,7 +120,8 @@ def check_rows(memory, weight, x_kind, row_counts, x_group_size=32):
     for index, rows in enumerate(row_counts):
         given = random_input(x_kind, rows, weight.exact.shape[1], x_group_size)
         out_dtype = FLOAT_INPUTS.get(x_kind, torch.bfloat16) if index % 2 else torch.float32
-        check(memory, weight, out_dtype=out_dtype, **{n: memory.put(t) for n, t in given.items()})
+        given |= {name: memory.put(given[name]) for name in given.keys() & {"x", "x_scales"}}
+        check(memory, weight, out_dtype=out_dtype, **given)
 
 
 def check_both_inputs(memory, weight, kind):

@@ -77,6 +77,9 @@ struct QuantizedLinearOptions {
   Tensor bias;  ///< `[n]`, of any float dtype.
   /// For an int8 or e4m3 x: f32, with one element, one for each row, or `[rows, groups]`.
   Tensor x_scales;
+  /// The inputs in each of those groups, a multiple of 32. The last may be shorter. 0 is k /
+  /// groups.
+  std::int64_t x_group_size = 0;
   Tensor x_zeros;  ///< For an int8 x: int32, with one element or one for each row.
   /// `[n]`: what each channel's sum loses for each unit of `x_zeros`, or once if that is absent.
   /// int32 sums of codes, which are subtracted exactly, or f32 sums of weights.
@@ -105,7 +108,7 @@ struct RepackOptions {
 };
 
 /// Moves the codes of `weight` to `out`, whose shape gives n and k. With `weight.order`, input i of
-/// `out` is input `order[i]` of `weight`.
+/// `out` is input `order[i]` of `weight`. `weight.group_size` has no effect.
 TILEWRIGHT_API void repack_weight(const Tensor& out, const QuantizedWeight& weight,
                                   const RepackOptions& options = {});
 

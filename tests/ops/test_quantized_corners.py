@@ -15,7 +15,14 @@ from quantized import (
     random_weight,
     usual_weight,
 )
-from quantized_products import check_both_inputs, check_dequantized, multiply, random_input
+from quantized_products import (
+    check_both_inputs,
+    check_dequantized,
+    check_rows,
+    inputs_of,
+    multiply,
+    random_input,
+)
 from tilewright import ops
 
 
@@ -53,6 +60,17 @@ def test_one_table_for_all_channels_beside_others_for_each(anywhere, format, sha
         weight.arguments | tables, products + offsets, products.abs() + offsets.abs(), True
     )
     check_every_op(anywhere, weight, "rows.uint4")
+
+
+@pytest.mark.parametrize("kind", ["packed.int8", "rows.e4m3", "packed.uint4"])
+def test_groups_of_x_that_their_count_does_not_give(anywhere, kind):
+    for depth, size in [(192, 128), (288, 128), (250, 96), (288, 96), (100, 128)]:
+        check_rows(anywhere, usual_weight(kind, 40, depth), inputs_of(kind)[-1], (1, 40), size)
+
+
+def test_repacking_asks_nothing_of_the_groups(anywhere):
+    # The padded last byte makes it 34 inputs, which groups of 11 would not cut into three.
+    check_every_op(anywhere, usual_weight("packed.uint4", 40, 33, 11), "packed.uint4")
 
 
 def test_tiles_of_offsets_and_with_groups(anywhere):

@@ -71,7 +71,8 @@ def test_int8_extremes_sum_exactly(anywhere, kind, depth):
 @pytest.mark.parametrize("group_size", [0, 128])
 def test_an_f16_result_whose_unscaled_sum_passes_65504(anywhere, kind, group_size):
     codes = torch.full((64, 256), 250 if "uint" in kind else 120, dtype=torch.uint8)
-    weight = random_weight(kind, 64, 256, group_size, codes=codes)
+    # Equal terms would add up the roundings of other scales, which the tolerance takes as random.
+    weight = random_weight(kind, 64, 256, group_size, codes=codes, powers_of_two=True)
     for rows in (1, 40):
         check(anywhere, weight, torch.full((rows, 256), 100.0).half(), torch.float16)
         given = random_input(inputs_of(kind)[4], rows, 256)

@@ -24,6 +24,7 @@ def quantized_linear(
     global_scale: Tensor | None = None,
     bias: Tensor | None = None,
     x_scales: Tensor | None = None,
+    x_group_size: int = 0,
     x_zeros: Tensor | None = None,
     weight_sums: Tensor | None = None,
     product_scale: float = 1.0,
@@ -38,7 +39,7 @@ def quantized_linear(
 
     `codes` to `global_scale` describe the `[n, k]` weight, as docs/weights.md sets out. x is
     `[..., k]`: floats, or int8 or e4m3 with f32 `x_scales`. out is `[..., n]`, or `[..., n/2]` with
-    a gate, and may be `residual`.
+    a gate, and may be `residual`. Groups of x have `x_group_size` inputs, by default k / groups.
 
     `weight_sums` `[n]` is what each channel loses for each unit of the int32 `x_zeros`, or once if
     those are absent: int32 sums of codes, or f32 sums of weights.
@@ -94,4 +95,5 @@ def repack_weight(
 
     With `order`, input i of `out` is input `order[i]` of `codes`. `scales_out`, in the dtype of
     `scales`, and the uint8 `zeros_out` are `[⌈n/32⌉, groups, 32]`: what "packed" reads fastest.
+    `group_size` has no effect.
     """

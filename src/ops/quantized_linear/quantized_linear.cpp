@@ -1,11 +1,11 @@
 #include "tilewright/quantized_linear.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "ops/launch.h"
 #include "ops/quantized_linear/names.h"
 #include "ops/quantized_linear/params.h"
+#include "ops/quantized_linear/weight_checks.h"
 
 namespace tilewright {
 namespace {
@@ -15,25 +15,33 @@ using enum WeightFormat;
 /// A longer sum of int8 products could overflow an i32.
 constexpr int64_t kMaxIntegerDepth = 65536;
 
-RowScales check_x_scales(Checks& checks, const Tensor& scales, int64_t rows, int64_t depth) {
+RowScales check_x_scales(Checks& checks, const QuantizedLinearOptions& options, int64_t rows,
+                         int64_t depth) {
+  const Tensor& scales = options.x_scales;
+  const int64_t asked = options.x_group_size;
   const Argument argument = checks.optional_input("x_scales", scales).dtype(DType::kFloat32);
+  checks.require(asked >= 0, "x_group_size", "be 0 or more", asked);
+  checks.require(scales || asked == 0, "x_group_size", "be left out without `x_scales`", asked);
   if (!scales) return {};
-  const auto* const data = static_cast<const float*>(scales.data);
-  if (scales.numel() == 1) return {.data = data};
-  scales.rank == 1 ? argument.shape({rows}) : argument.shape({rows, kAnySize});
-  const int64_t groups = scales.rank == 1 ? 1 : scales.size(1);
-  if (groups == 1) return {.data = data, .row_stride = scales.stride(0)};
-  // The last group may be shorter, and then the others have a power of two.
-  const bool even = groups > 0 && depth % (groups * kRunInputs) == 0;
-  const int64_t least = groups == 0 ? 0 : ceil_div(depth, groups);
-  const int64_t size =
-      even ? least : std::max<int64_t>(std::bit_ceil<std::uint64_t>(least), kRunInputs);
-  checks.require(depth == 0 || ceil_div(depth, size) == groups, "x_scales",
-                 "have groups of a multiple of 32 inputs", groups);
-  return {.data = data,
-          .row_stride = scales.stride(0),
-          .group_stride = scales.stride(1),
-          .group_size = size};
+  const bool shared = scales.numel() == 1;
+  if (!shared) scales.rank == 1 ? argument.shape({rows}) : argument.shape({rows, kAnySize});
+  const int64_t groups = shared || scales.rank == 1 ? 1 : scales.size(1);
+  RowScales view{.data = static_cast<const float*>(scales.data),
+                 .row_stride = shared ? 0 : scales.stride(0)};
+  if (depth == 0) return view;
+  checks.require(asked > 0 || (groups > 0 && depth % groups == 0), "x_scales",
+                 "have groups that divide x evenly, or an `x_group_size`", groups);
+  const int64_t size = asked > 0 ? std::min(asked, depth) : depth / groups;
+  if (ceil_div(depth, size) != groups) {
+    checks.fail("x_group_size", text("cut ", depth, " inputs into ", groups, " groups"),
+                text(asked));
+  }
+  if (groups == 1) return view;
+  checks.require(size % kRunInputs == 0, "x_scales", "have groups of a multiple of 32 inputs",
+                 size);
+  view.group_stride = scales.stride(1);
+  view.group_size = size;
+  return view;
 }
 
 void check_quantized_x(Checks& checks, const Tensor& x, const QuantizedLinearOptions& options,
@@ -51,7 +59,7 @@ void check_quantized_x(Checks& checks, const Tensor& x, const QuantizedLinearOpt
   checks.require(integer || float8 || !options.x_scales, "x_scales", "be left out for a float x",
                  "a tensor");
   const int64_t rows = params.x.count();
-  params.x_scales = check_x_scales(checks, options.x_scales, rows, weight.depth);
+  params.x_scales = check_x_scales(checks, options, rows, weight.depth);
   checks.require(params.x_scales.group_size == 0 || !weight.order, "x_scales",
                  "have one group if there is an `order`", "more");
 
@@ -62,14 +70,17 @@ void check_quantized_x(Checks& checks, const Tensor& x, const QuantizedLinearOpt
       .shape({weight.channels})
       .dense();
   const Argument zeros_argument = checks.optional_input("x_zeros", zeros).dtype(DType::kInt32);
-  if (zeros.numel() != 1)
+  if (zeros.numel() != 1) {
     zeros.rank == 2 ? zeros_argument.shape({rows, 1}) : zeros_argument.shape({rows});
+  }
   checks.require(sums || !zeros, "weight_sums", "come with `x_zeros`", "none");
   checks.require(!sums || (integer && !weight.is_grouped() && !weight.zeros && !weight.offsets &&
                            params.x_scales.group_size == 0),
                  "weight_sums",
                  "be left out unless x is int8, with one group and no zeros or offsets",
                  "a tensor");
+  checks.require(!sums || sums.dtype != DType::kInt32 || weight.code != WeightCode::kE2M1,
+                 "weight_sums", "be float32 for e2m1, whose codes are not whole numbers", "int32");
   params.weight_sums = List::elements_of(sums);
   if (zeros) {
     const int64_t stride = zeros.numel() == 1 ? 0 : zeros.stride(0) * size_of(zeros.dtype);
@@ -96,6 +107,7 @@ void quantized_linear(const Tensor& out, const Tensor& x, const QuantizedWeight&
                                .weight = check_weight(checks, weight, {channels, x.size(-1)}),
                                .product_scale = options.product_scale};
   params.epilogue.residual_scale = options.residual_scale;
+  check_group_size(checks, params.weight);
   check_quantized_x(checks, x, options, params);
   const Device device = checks.finish({{out, options.residual}});
   check_indices(checks, device, params.weight);
@@ -108,6 +120,7 @@ void dequantize_weight(const Tensor& out, const QuantizedWeight& weight) {
   if (out.stride(0) != 1) argument.dense();
   checks.require(!weight.order, "order", "be left out", "a tensor");
   const WeightView view = check_weight(checks, weight, {out.size(0), out.size(1)});
+  check_group_size(checks, view);
   const Device device = checks.finish();
   check_indices(checks, device, view);
   if (out.numel() > 0) launch(device, DequantizeWeightParams{.out = out, .weight = view});
@@ -122,9 +135,13 @@ void repack_weight(const Tensor& out, const QuantizedWeight& weight, const Repac
   checks.require(to == kRows || to == kPacked || to == kGptq || to == kMarlin, "out_format",
                  "be rows, packed, gptq or marlin", name_of(to));
   checks.require(!is_ggml(weight.code), "code", "not be one of ggml's", name_of(weight.code));
-  checks.require(!weight.offsets && !weight.global_scale && !weight.groups, "offsets",
-                 "be left out, with `groups` and `global_scale`: they need no repacking",
-                 "a tensor");
+  const auto left_out = [&](const char* name, bool absent) {
+    checks.require(absent, name, "be left out, as it needs no repacking", "a value");
+  };
+  left_out("zero", weight.zero == -1);
+  left_out("offsets", !weight.offsets);
+  left_out("groups", !weight.groups);
+  left_out("global_scale", !weight.global_scale);
   const Argument argument = checks.output("out", out).shape({kAnySize, kAnySize});
   Checks(RepackWeightParams::kName).input("codes", weight.codes).shape({kAnySize, kAnySize});
 

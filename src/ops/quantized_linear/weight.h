@@ -1,7 +1,7 @@
 // What kernels see of a checked `QuantizedWeight`.
 #pragma once
 
-#include "core/checks.h"
+#include "core/views.h"
 #include "formats/fp8.h"
 #include "formats/weights/block.h"
 #include "formats/weights/places.h"
@@ -109,27 +109,5 @@ struct WeightView {
     return unit * global_scale.value_or(0, 1.0F);
   }
 };
-
-/// The channels and inputs of a matrix.
-struct WeightShape {
-  int64_t channels;
-  int64_t depth;
-};
-
-/// The largest matrix that `codes`, which has two dimensions, can hold. For formats that can be
-/// repacked.
-WeightShape capacity_of(const Tensor& codes, WeightFormat format, WeightCode code);
-
-/// Checks that `codes` is the tensor of a `shape` matrix in `format`, and views it.
-ByteRows check_codes(const Checks& checks, const Argument& argument, const char* name,
-                     const Tensor& codes, WeightFormat format, WeightCode code, WeightShape shape);
-
-/// The same for scales or zeros in tiles of channels. `groups` may be `kAnySize`.
-GroupTable check_tiles(const Argument& argument, const Tensor& tensor, int64_t channels,
-                       int64_t groups);
-
-/// Declares the tensors of `weight` to `checks`. Call `check_indices` after `checks.finish`.
-WeightView check_weight(Checks& checks, const QuantizedWeight& weight, WeightShape shape);
-void check_indices(const Checks& checks, const Device& device, const WeightView& weight);
 
 }  // namespace tilewright
