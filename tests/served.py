@@ -13,7 +13,12 @@ PROMPTS = [_LONG[:70], [9], _LONG[70:93], _LONG[:45], _LONG[:33] + _LONG[80:]]
 def logprob_errors(llm, reference, prompt_logprobs=None):
     """Of every token's logprob at each generated position, and of the prompt's own if asked."""
     settings = SamplingParams(
-        seed=1, max_tokens=12, ignore_eos=True, logprobs=-1, prompt_logprobs=prompt_logprobs
+        seed=1,
+        detokenize=False,
+        max_tokens=12,
+        ignore_eos=True,
+        logprobs=-1,
+        prompt_logprobs=prompt_logprobs,
     )
     errors, cached = [], 0
     for result in llm.generate(PROMPTS, settings, use_tqdm=False):

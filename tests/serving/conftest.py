@@ -1,6 +1,7 @@
 """These tests need vLLM, and so an environment of their own: `make test-vllm`."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -30,6 +31,8 @@ def engine():
         defaults = {"kv_cache_memory_bytes": 16 << 20, "block_size": 32, "max_num_seqs": 8}
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+            # vLLM collects ten times in an engine's life, which would be most of a test's time.
+            patch.setattr(gc, "collect", lambda *_: 0)
             llm = None
             try:
                 yield (llm := LLM(str(model), **defaults | options))
@@ -38,5 +41,6 @@ def engine():
                     # Or it would, when collected, tear down the next engine's groups.
                     llm.llm_engine.engine_core.shutdown()
                 cleanup_dist_env_and_memory()
+        gc.collect()
 
     return start
