@@ -49,8 +49,8 @@ def test_every_format_and_input(anywhere, kind, x_kind):
 
 @pytest.mark.parametrize("kind", SCALED_KINDS)
 def test_one_scale_for_each_channel_rounds_no_weight(anywhere, kind):
-    for shape in [(128, 384), (45, 203)]:
-        check_both_inputs(anywhere, random_weight(kind, *shape), kind)
+    check_both_inputs(anywhere, random_weight(kind, 45, 203), kind)
+    check_both_inputs(anywhere, usual_weight(kind, 128, 384, 0), kind)
 
 
 @pytest.mark.parametrize("kind", SCALED_KINDS)

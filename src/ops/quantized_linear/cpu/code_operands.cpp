@@ -19,7 +19,7 @@ class CodeOperands final : public GemmOperands {
         reader_(reader),
         rows_each_(CodeRows::rows_each(params)),
         is_exact_(params.x.dtype() == DType::kInt8 && params.x_scales.group_size == 0 &&
-                  reader.scales_after_sum()),
+                  reader.scales_after_sum() && !params.weight.zeros),
         span_(is_exact_ ? round_up(params.weight.depth + 1, kUnitInputs) : span_of(params, reader)),
         in_place_(reader.is_packed() && (reader.packed_quads() == reader.quads() ||
                                          params.x.count() * rows_each_ <= kNibbleRows)),

@@ -141,11 +141,10 @@ void PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range input
   const int64_t size = reader_.group_size();
   const Range groups = weight.groups ? Range{0, inputs.begin == 0 ? weight.group_count : 0}
                                      : Range{inputs.begin / size, ceil_div(inputs.end, size)};
-  if (reader_.scales_after_sum()) {
-    fill(table->scale, kPanelWidth, 1.0F);
-  } else if (!is_ggml(weight.code)) {
+  if (!is_ggml(weight.code)) {
     for (int64_t i = 0; i < groups.size(); ++i) panel.groups.load(table[i], groups.begin + i);
   }
+  if (reader_.scales_after_sum()) fill(table->scale, kPanelWidth, 1.0F);
 
   const bool in_place = quads != scratch_[panel.worker];
   const Decoding job = {

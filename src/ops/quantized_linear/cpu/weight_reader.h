@@ -30,10 +30,8 @@ class WeightReader {
   /// The zero of all codes, or 0 if they have `zeros`.
   [[nodiscard]] int shared_zero() const { return shared_zero_; }
   [[nodiscard]] bool has_offsets() const { return has_offsets_; }
-  /// Whether one scale for each channel, after the sum, is all that the codes need.
-  [[nodiscard]] bool scales_after_sum() const {
-    return !weight_.is_grouped() && !weight_.zeros && !weight_.offsets;
-  }
+  /// Whether one scale for each channel, after the sum, is all that code - zero needs.
+  [[nodiscard]] bool scales_after_sum() const { return !weight_.is_grouped() && !weight_.offsets; }
   /// How many panels a task should read side by side, for whole cache lines and long runs of them.
   [[nodiscard]] int64_t panels_together() const;
 
