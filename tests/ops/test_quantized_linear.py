@@ -1,5 +1,7 @@
 """Every format and option of `quantized_linear`, against float64."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -34,17 +36,26 @@ from tilewright import ops
 ZERO_KINDS = [kind for kind in SCALED_KINDS if has_zeros(kind)]
 
 
+@functools.cache
+def shared_weight(on_gpu, *description):
+    """Packing takes longer than a test. `on_gpu` is in the key, for the "packed" format."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        return usual_weight(*description)
+
+
 @pytest.mark.parametrize(
     ("kind", "x_kind"), [(kind, x_kind) for kind in KINDS for x_kind in inputs_of(kind)]
 )
 def test_every_format_and_input(anywhere, kind, x_kind):
     skip_f32_on_a_gpu(anywhere, x_kind)
+    weight = functools.partial(shared_weight, anywhere.on_gpu, kind)
     # One scale for x takes the kernels that one for each row does, so it meets ungrouped weights.
     if x_kind.endswith("tensor"):
-        check_rows(anywhere, usual_weight(kind, 128, 256, 0), x_kind, (1, 16, 70))
+        check_rows(anywhere, weight(128, 256, 0), x_kind, (1, 16, 70))
         return
-    check_rows(anywhere, usual_weight(kind, 128, 512), x_kind, (1, 2, 16, 17, 70), 128)
-    check_rows(anywhere, usual_weight(kind, 37, 141, 32), x_kind, (3, 1, 300, 5))
+    check_rows(anywhere, weight(128, 512), x_kind, (1, 2, 16, 17, 70), 128)
+    check_rows(anywhere, weight(37, 141, 32), x_kind, (3, 1, 300, 5))
 
 
 @pytest.mark.parametrize("kind", SCALED_KINDS)

@@ -31,7 +31,8 @@ SOURCES = [kind for kind in SCALED_KINDS if not kind.startswith(("packed", "marl
 def assert_dequantizes_exactly(memory, weight):
     out = memory.poisoned(weight.exact.shape, torch.float32)
     ops.dequantize_weight(out, **weight.arguments)
-    torch.testing.assert_close(out, weight.exact.float(), rtol=0, atol=0, equal_nan=True)
+    expected = weight.exact.float()
+    assert ((out == expected) | (out.isnan() & expected.isnan())).all()
 
 
 @each_kind

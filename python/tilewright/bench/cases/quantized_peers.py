@@ -45,8 +45,9 @@ class Layer:
 
     @property
     def has_packed_vllm_ops(self) -> bool:
-        """They are written for AVX-512 BF16 or AMX, and vLLM's other builds lack them."""
-        return self.setup.vllm is not None and runtime.active_isa() in ("avx512_bf16", "amx")
+        """vLLM's builds for lower levels lack them, and in another dtype they abort."""
+        is_built = self.setup.vllm is not None and runtime.active_isa() in ("avx512_bf16", "amx")
+        return is_built and self.x.dtype is torch.bfloat16
 
 
 Peers = Callable[[Layer], dict[str, Call]]
@@ -176,7 +177,7 @@ def vllm_w4a8(layer: Layer) -> dict[str, Call]:
 
 def vllm_w4a16(layer: Layer) -> dict[str, Call]:
     x, vllm = layer.x, layer.setup.vllm
-    if vllm is None or not hasattr(vllm, "cpu_gemm_wna16"):
+    if x.dtype is torch.float32 or not hasattr(vllm, "cpu_gemm_wna16"):
         return {}
     out = x.new_empty(len(x), layer.channels)
     # Some releases have no `g_idx` before the bias.
