@@ -13,10 +13,7 @@ using enum WeightFormat;
 class GroupChecks {
  public:
   GroupChecks(Checks& checks, const QuantizedWeight& weight, int64_t channels)
-      : checks_(checks),
-        weight_(weight),
-        channels_(channels),
-        by_rows_(weight.format == kRows || weight.format == kPacked || weight.format == kAqlm) {}
+      : checks_(checks), weight_(weight), channels_(channels) {}
 
   [[nodiscard]] int64_t count() const { return count_ == kAnySize ? 1 : count_; }
 
@@ -32,7 +29,8 @@ class GroupChecks {
     const bool shared = tensor.rank == 0 || tensor.size(dim) == 1;
     const int64_t most = std::max<int64_t>(channels_, 1);
     const int64_t asked = weight_.channels_per_scale;
-    const int64_t each = asked > 0 ? std::min(asked, most) : shared ? most : 1;
+    const int64_t implied = shared ? most : 1;
+    const int64_t each = asked > 0 ? std::min(asked, most) : implied;
     GroupTable table =
         view(argument, name, tensor, ceil_div(shared && asked == 0 ? most : channels_, each));
     table.channels_each = static_cast<int>(each);
@@ -88,7 +86,7 @@ class GroupChecks {
   Checks& checks_;
   const QuantizedWeight& weight_;
   int64_t channels_;
-  bool by_rows_;
+  bool by_rows_ = weight_.format == kRows || weight_.format == kPacked || weight_.format == kAqlm;
   int64_t count_ = kAnySize;
 };
 
