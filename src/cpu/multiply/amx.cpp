@@ -32,13 +32,6 @@ constexpr int64_t kTileDepth = 2 * kTileHeight;
 constexpr int64_t kTileBytes = kTileHeight * kCacheLine;
 static_assert(kDepthPadding % kTileDepth == 0 && kRowPadding % kTileHeight == 0);
 
-template <int kCount, class Body>
-TILEWRIGHT_INLINE void for_each_index(const Body& body) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    (body.template operator()<kIndex>(), ...);
-  }(std::make_integer_sequence<int, kCount>{});
-}
-
 void enter(int64_t max_rows) {
   TileConfig config;
   for (int tile = 0; tile < kTileRegisters; ++tile) {
@@ -103,9 +96,11 @@ template <bool kInteger, int kHigh, int kWide>
 }
 
 // Tiles cannot scale their sums, so each span's pass through a buffer.
-template <int kHigh, int kWide>
+template <bool kInteger, int kHigh, int kWide>
 [[gnu::flatten]] void multiply_spans(const Product& product, int64_t row, int64_t panel,
                                      PrefetchShare share) {
+  using Sum = std::conditional_t<kInteger, I32, F32>;
+  constexpr int64_t kStepBytes = kInteger ? 1 : 2;
   const Spans& spans = *product.spans;
   const int64_t rows = std::min(product.rows - row, kHigh * kTileHeight);
   float* const sums = product.sums + row * product.sums_stride + panel * kPanelWidth;
@@ -120,17 +115,18 @@ template <int kHigh, int kWide>
                   .sums = buffer[0],
                   .sums_stride = kWide * kPanelWidth};
   for (int64_t span = 0, done = 0; done < product.depth; ++span, done += spans.depth) {
-    part.left = product.left + row * product.left_stride + done;
+    part.left = product.left + row * product.left_stride + done * kStepBytes;
     part.depth = std::min(spans.depth, product.depth - done);
     for (int i = 0; i < kWide; ++i)
-      panels[i] = product.panels[panel + i] + panel_bytes(DType::kUInt8, done);
-    multiply_block<true, kHigh, kWide>(part, 0, 0, share);
-    share.offset += share.bytes_per_line * part.depth / 4;
+      panels[i] = product.panels[panel + i] + done * kStepBytes * kPanelWidth;
+    multiply_block<kInteger, kHigh, kWide>(part, 0, 0, share);
+    share.offset += share.bytes_per_line * part.depth * kStepBytes / 4;
     for (int64_t r = 0; r < rows; ++r) {
       const SpanRow* const own = spans.rows + span * spans.rows_stride + row + r;
-      I32 dots[1][kWide];
-      for_each_cell<1, kWide>(
-          [&](int, int v) { dots[0][v] = I32(load(buffer[r] + v * kLanes)) + own->start; });
+      Sum dots[1][kWide];
+      for_each_cell<1, kWide>([&](int, int v) {
+        dots[0][v] = Sum(load(buffer[r] + v * kLanes)) + Sum(I32{} + own->start);
+      });
       add_span(sums + r * product.sums_stride, 0, dots, spans, own,
                spans.weights + panel * spans.weights_stride + span);
     }
@@ -140,8 +136,8 @@ template <int kHigh, int kWide>
 template <bool kInteger, int kHigh, int kWide = kStripPanels / kHigh>
 void multiply_pass(const Product& product, int64_t row, int64_t panel, PrefetchShare share) {
   for (; panel + kWide <= product.panel_count; panel += kWide) {
-    if (kInteger && product.spans != nullptr) {
-      multiply_spans<kHigh, kWide>(product, row, panel, share);
+    if (product.spans != nullptr) {
+      multiply_spans<kInteger, kHigh, kWide>(product, row, panel, share);
     } else {
       multiply_block<kInteger, kHigh, kWide>(product, row, panel, share);
     }
@@ -149,25 +145,20 @@ void multiply_pass(const Product& product, int64_t row, int64_t panel, PrefetchS
   if constexpr (kWide > 1) multiply_pass<kInteger, kHigh, kWide / 2>(product, row, panel, share);
 }
 
-// `upcoming_line` is how many upcoming bytes to prefetch for each line of a panel.
 template <bool kInteger>
-void multiply_lines(const Product& product, int64_t upcoming_line) {
+void multiply_lines(const Product& product) {
   const int64_t passes = ceil_div(product.rows, 2 * kTileHeight);
-  const int64_t upcoming_bytes = product.depth / (kInteger ? 4 : 2) * upcoming_line;
+  const int64_t upcoming_bytes = product.depth / (kInteger ? 4 : 2) * product.upcoming_line;
   for (int64_t pass = 0; pass < passes; ++pass) {
     const int64_t row = pass * 2 * kTileHeight;
-    const PrefetchShare share{upcoming_bytes * pass / passes, ceil_div(upcoming_line, passes)};
+    const PrefetchShare share{upcoming_bytes * pass / passes,
+                              ceil_div(product.upcoming_line, passes)};
     if (product.rows - row > kTileHeight) {
       multiply_pass<kInteger, 2>(product, row, 0, share);
     } else {
       multiply_pass<kInteger, 1>(product, row, 0, share);
     }
   }
-}
-
-template <bool kInteger>
-void multiply_in_place(const Product& product) {
-  multiply_lines<kInteger>(product, kCacheLine);
 }
 
 // Tiles load from memory alone, so other formats pass through a buffer that stays in L1.
@@ -180,6 +171,7 @@ void multiply_decoding(const Product& product) {
   Product chunk = product;
   chunk.panels = decoded;
   chunk.upcoming = upcoming;
+  chunk.upcoming_line = kCacheLine / Decoder::kSteps;
   for (int64_t panel = 0; panel < product.panel_count; panel += kStripPanels) {
     chunk.panel_count = std::min<int64_t>(kStripPanels, product.panel_count - panel);
     chunk.sums = product.sums + panel * kPanelWidth;
@@ -193,7 +185,7 @@ void multiply_decoding(const Product& product) {
         decoded[i] = buffer[i];
         upcoming[i] = product.upcoming[panel + i] + offset;
       }
-      multiply_lines<false>(chunk, kCacheLine / Decoder::kSteps);
+      multiply_lines<false>(chunk);
     }
   }
 }
@@ -204,7 +196,7 @@ constexpr Multiplier kBFloat16 = {.left = DType::kBFloat16,
                                   .tile_depth = kTileDepth,
                                   .block_rows = 256,
                                   .block_panels = 16,
-                                  .multiply = &multiply_in_place<false>,
+                                  .multiply = &multiply_lines<false>,
                                   .enter = &enter,
                                   .leave = &Tiles::release};
 
@@ -231,7 +223,7 @@ const Multiplier& quad_tile_multiplier() {
     multiplier.left = DType::kInt8;
     multiplier.right = DType::kUInt8;
     multiplier.tile_depth = 2 * kTileDepth;
-    multiplier.multiply = &multiply_in_place<true>;
+    multiplier.multiply = &multiply_lines<true>;
     return multiplier;
   }();
   return kQuads;

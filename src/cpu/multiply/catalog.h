@@ -16,6 +16,7 @@ const Multiplier& quad_multiplier(Quads right);
 namespace avx512_bf16 {
 const Multiplier& dot_multiplier(DType right);
 const Multiplier& quad_dot_multiplier();
+QuadWidener quad_widener(Quads right);
 }  // namespace avx512_bf16
 namespace amx {
 const Multiplier& tile_multiplier(DType right);

@@ -34,4 +34,19 @@ const Multiplier& quad_dot_multiplier() {
   return kQuads;
 }
 
+QuadWidener quad_widener(Quads right) {
+  switch (right) {
+    case Quads::kBytesBelow32:
+      return &decode_panel<SmallCodePairs<Quads::kBytesBelow32>>;
+    case Quads::kNibbles:
+      return &decode_panel<SmallCodePairs<Quads::kNibbles>>;
+    case Quads::kE2M1Nibbles:
+      return &decode_panel<SmallCodePairs<Quads::kE2M1Nibbles>>;
+    case Quads::kE4M3:
+      return &decode_panel<Float8Pairs<Float8E4M3, Quads::kE4M3>>;
+    default:
+      return nullptr;
+  }
+}
+
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -5,13 +5,21 @@
 #include "tilewright/runtime.h"
 
 namespace tilewright::cpu {
+namespace {
+
+// The bf16 instructions serve only operands that bf16 holds exactly.
+bool takes_as_pairs(DType dtype) {
+  const Isa isa = active_isa();
+  return isa != Isa::kAvx2 && isa != Isa::kAvx512 &&
+         (dtype == DType::kBFloat16 || is_float8(dtype));
+}
+
+}  // namespace
 
 const Multiplier& select_multiplier(DType left, DType right) {
   const Isa isa = active_isa();
   if (isa == Isa::kAvx2) return avx2::fma_multiplier(right);
-  // The bf16 instructions serve only operands that bf16 holds exactly.
-  const auto exact = [](DType dtype) { return dtype == DType::kBFloat16 || is_float8(dtype); };
-  if (isa == Isa::kAvx512 || !exact(left) || !exact(right)) return avx512::fma_multiplier(right);
+  if (!takes_as_pairs(left) || !takes_as_pairs(right)) return avx512::fma_multiplier(right);
 #ifdef TILEWRIGHT_AMX_EMULATOR
   if (isa == Isa::kAmxEmulated) return amx_emulated::tile_multiplier(right);
 #endif
@@ -22,8 +30,8 @@ const Multiplier& select_multiplier(DType left, Quads right, int64_t rows, int64
   const Isa isa = active_isa();
   if (isa == Isa::kAvx2) return avx2::quad_multiplier(right);
   if (right == Quads::kE4M3) {
-    const bool pairs = isa != Isa::kAvx512 && (left == DType::kBFloat16 || is_float8(left));
-    return pairs ? avx512_bf16::quad_dot_multiplier() : avx512::quad_multiplier(right);
+    return takes_as_pairs(left) ? avx512_bf16::quad_dot_multiplier()
+                                : avx512::quad_multiplier(right);
   }
   // Tiles pay once there are more rows than registers hold, over spans of whole tiles.
   const Multiplier& in_registers = avx512::quad_multiplier(right);
@@ -34,6 +42,10 @@ const Multiplier& select_multiplier(DType left, Quads right, int64_t rows, int64
   if (isa == Isa::kAmxEmulated) return amx_emulated::quad_tile_multiplier();
 #endif
   return isa == Isa::kAmx ? amx::quad_tile_multiplier() : in_registers;
+}
+
+QuadWidener select_widener(DType left, Quads right) {
+  return takes_as_pairs(left) ? avx512_bf16::quad_widener(right) : nullptr;
 }
 
 }  // namespace tilewright::cpu

@@ -24,7 +24,7 @@ struct alignas(kCacheLine) SpanWeights {
 
 /// A left row over one span.
 struct SpanRow {
-  std::int32_t start;  ///< What its integer sums start from: this takes off a shared zero.
+  std::int32_t start;  ///< What its sums start from, as their bits: this takes off a shared zero.
   float sum;
   float scale;
 };
@@ -47,7 +47,7 @@ struct Product {
   int64_t left_stride;  ///< In bytes.
   int64_t rows;
   const std::byte* const* panels;
-  /// For each panel, as many bytes that the caller will want next. They are prefetched while this
+  /// For each panel, bytes that the caller will want next. They are prefetched while this
   /// product runs, and never read.
   const std::byte* const* upcoming;
   int64_t panel_count;
@@ -55,8 +55,9 @@ struct Product {
   float* sums;
   int64_t sums_stride;  ///< In floats.
   bool accumulate;
-  /// For panels of quads. Without spans, integer multipliers leave i32 sums.
+  /// For panels of quads, or bf16 ones of codes. Without spans, integer multipliers leave i32 sums.
   const Spans* spans = nullptr;
+  int64_t upcoming_line = kCacheLine;  ///< The upcoming bytes for each line of a panel.
 };
 
 struct Multiplier {
@@ -90,7 +91,14 @@ const Multiplier& select_multiplier(DType left, DType right);
 /// Panels of quantised weights. A line has a word for each channel: a quad of four unsigned codes
 /// for consecutive inputs, or for the two kinds of nibbles one quad in the low nibbles and the next
 /// in the high.
-enum class Quads : std::uint8_t { kBytes, kBytesBelow128, kNibbles, kE2M1Nibbles, kE4M3 };
+enum class Quads : std::uint8_t {
+  kBytes,
+  kBytesBelow128,
+  kBytesBelow32,
+  kNibbles,
+  kE2M1Nibbles,
+  kE4M3
+};
 
 constexpr int64_t line_depth(Quads quads) {
   return quads == Quads::kNibbles || quads == Quads::kE2M1Nibbles ? 8 : 4;
@@ -99,6 +107,12 @@ constexpr int64_t line_depth(Quads quads) {
 /// The same for `rows` rows of `left` and panels of quads, in spans of `span` steps. Integer quads
 /// take int8 rows.
 const Multiplier& select_multiplier(DType left, Quads right, int64_t rows, int64_t span);
+
+/// Turns `depth` steps of a panel of quads into a bf16 panel of the same codes, which is exact.
+using QuadWidener = void (*)(std::byte* target, const std::byte* panel, int64_t depth);
+
+/// Null, unless the active level multiplies `left` as bf16 and has a quick way for `right`.
+QuadWidener select_widener(DType left, Quads right);
 
 /// Readies the calling thread for products of up to `max_rows` rows. Other libraries change the
 /// tile configuration between our calls, so every task opens one.

@@ -4,13 +4,14 @@
 #include <array>
 
 #include "cpu/multiply/multiplier.h"
-#include "cpu/simd/simd.h"
+#include "cpu/simd/quads.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
 struct PairOperands {
   using Left = std::int32_t;
   using Sum = F32;
+  static constexpr bool kTakesSpans = true;
 
   static TILEWRIGHT_INLINE F32 multiply_add(Left left, I32 right, F32 sums) {
     return dot_pairs(I32{} + left, right, sums);
@@ -71,6 +72,33 @@ struct Float8Pairs : PairOperands {
   }
   static TILEWRIGHT_INLINE __m512i look_up(const Table& table, __m512i codes) {
     return _mm512_permutex2var_epi8(vector_at(table.data()), codes, vector_at(&table[kCacheLine]));
+  }
+};
+
+/// Codes of up to five bits: one instruction puts two of them in 16 bits each, and one looks them
+/// up.
+template <Quads kQuads>
+struct SmallCodePairs {
+  static constexpr Quads kRight = kQuads;
+  static constexpr int kSteps = line_depth(kQuads) / 2;
+
+  static TILEWRIGHT_INLINE I32 decode(const std::byte* line, int step, int /*part*/) {
+    const U32 first_bits = make_words([&](int lane) {
+      const int bit = lane % 2 * 32 + step % 2 * 16 + step / 2 * 4;
+      return bit | (bit + 8) << 16;
+    });
+    const U32 values =
+        make_words([](int lane) { return value_of(2 * lane) | value_of(2 * lane + 1) << 16; });
+    const __m512i codes =
+        _mm512_multishift_epi64_epi8(__m512i(first_bits), _mm512_loadu_si512(line));
+    return I32(_mm512_permutexvar_epi16(codes, __m512i(values)));
+  }
+
+ private:
+  static constexpr unsigned value_of(int index) {
+    unsigned code = kQuads == Quads::kBytesBelow32 ? index : index % 16;
+    if (kQuads == Quads::kE2M1Nibbles) code = kE2M1Doubled.words[code / 4] >> code % 4 * 8 & 255;
+    return std::bit_cast<unsigned>(static_cast<float>(code)) >> 16;
   }
 };
 

@@ -11,6 +11,7 @@ template <Quads kQuads>
 struct IntegerDecoder {
   using Left = std::int32_t;
   using Sum = I32;
+  static constexpr bool kTakesSpans = true;
   static constexpr Quads kRight = kQuads;
   static constexpr int kSteps = line_depth(kQuads) / 4;
 
@@ -24,9 +25,33 @@ struct IntegerDecoder {
   }
 };
 
+#ifndef __AVX512F__
+/// Without a dot product, adding both quads' products in 16 bits saves a multiplication.
+template <Quads kQuads>
+  requires(line_depth(kQuads) == 8)
+struct IntegerDecoder<kQuads> {
+  using Left = std::array<std::int32_t, 2>;
+  using Sum = I32;
+  static constexpr bool kTakesSpans = true;
+  static constexpr Quads kRight = kQuads;
+  static constexpr int kSteps = 1;
+
+  static TILEWRIGHT_INLINE U32 decode(const std::byte* line, int /*step*/, int part) {
+    return load_quads(line + part * sizeof(U32));
+  }
+
+  static TILEWRIGHT_INLINE I32 multiply_add(Left left, U32 right, I32 sums) {
+    constexpr bool kE2M1 = kQuads == Quads::kE2M1Nibbles;
+    return dot_bytes_twice(quad_of_nibbles<kE2M1>(right, 0), I32{} + left[0],
+                           quad_of_nibbles<kE2M1>(right, 1), I32{} + left[1], sums);
+  }
+};
+#endif
+
 struct E4M3Decoder {
   using Left = float;
   using Sum = F32;
+  static constexpr bool kTakesSpans = true;
   static constexpr Quads kRight = Quads::kE4M3;
   static constexpr int kSteps = 4;
 
@@ -50,9 +75,12 @@ constexpr Multiplier kE4M3 =
 const Multiplier& quad_multiplier(Quads right) {
   // Only AVX2 has a faster product for small bytes.
   constexpr Quads kSmall = kLanes == kPanelWidth ? Quads::kBytes : Quads::kBytesBelow128;
-  static constexpr std::array kByQuads = {&kInteger<Quads::kBytes>, &kInteger<kSmall>,
+  static constexpr std::array kByQuads = {&kInteger<Quads::kBytes>,
+                                          &kInteger<kSmall>,
+                                          &kInteger<kSmall>,
                                           &kInteger<Quads::kNibbles>,
-                                          &kInteger<Quads::kE2M1Nibbles>, &kE4M3};
+                                          &kInteger<Quads::kE2M1Nibbles>,
+                                          &kE4M3};
   return *kByQuads[static_cast<int>(right)];
 }
 

@@ -4,6 +4,7 @@
 //   Left, Sum                 what a left row holds for one step (a float, a bf16 pair or four
 //                             int8), and the vector that sums it
 //   kRight, kSteps            what a panel holds (a `DType` or `Quads`), and the steps in one line
+//   kTakesSpans               present if products may have `Spans`
 //   decode(line, step, part)  vector `part` of the 16 channels at that step
 //   multiply_add(left, right, sums)
 #pragma once
@@ -72,9 +73,8 @@ class RegisterTile {
     Sum sums[kRows][kVectors] = {};
     if (!product_.accumulate) visit(sums, [](Sum, float* stored) { store(stored, F32{}); });
     for (; offset_ < end; rows += spans.rows_stride, ++weights) {
-      for_each_cell<kRows, kVectors>([&](int r, int v) {
-        sums[r][v] = Sum(I32{} + (std::is_same_v<Sum, I32> ? rows[r].start : 0));
-      });
+      for_each_cell<kRows, kVectors>(
+          [&](int r, int v) { sums[r][v] = Sum(I32{} + rows[r].start); });
       add_lines(sums, std::min(offset_ + bytes_of<Decoder>(spans.depth), end));
       add_span(first_sum(), product_.sums_stride, sums, spans, rows, weights);
     }
@@ -131,10 +131,8 @@ template <class Decoder, int kRows, int kPanels>
 [[gnu::flatten, gnu::noinline]] void multiply_tile(const Product& product, int64_t row,
                                                    int64_t panel, PrefetchShare share) {
   RegisterTile<Decoder, kRows, kPanels> tile(product, row, panel, share);
-  if constexpr (std::is_same_v<decltype(Decoder::kRight), const Quads>) {
-    if (std::is_same_v<typename Decoder::Sum, F32> || product.spans != nullptr) {
-      return tile.multiply_in_spans();
-    }
+  if constexpr (requires { Decoder::kTakesSpans; }) {
+    if (product.spans != nullptr) return tile.multiply_in_spans();
   }
   tile.multiply();
 }
@@ -156,11 +154,12 @@ void multiply_in_registers(const Product& product) {
 
   // Equal passes: 16 rows run as 6 + 5 + 5, since a short last pass would wait on its loads.
   const int64_t passes = ceil_div(product.rows, kTileRows);
-  const int64_t bytes = bytes_of<Decoder>(product.depth);
+  const int64_t bytes = bytes_of<Decoder>(product.depth) / kCacheLine * product.upcoming_line;
   int64_t row = 0;
   for (int64_t pass = 0; pass < passes; ++pass) {
     const int64_t rows = ceil_div(product.rows - row, passes - pass);
-    kByRows[rows - 1](product, row, 0, {bytes * pass / passes, ceil_div(kCacheLine, passes)});
+    kByRows[rows - 1](product, row, 0,
+                      {bytes * pass / passes, ceil_div(product.upcoming_line, passes)});
     row += rows;
   }
 }
@@ -177,8 +176,8 @@ constexpr Multiplier quad_multiplier_of(DType left, float gain = 1.0F) {
 
 /// Writes out what `Decoder` would feed the multiply-adds: a panel of its operand type.
 template <class Decoder>
-void decode_panel(std::byte* target, const std::byte* panel, int64_t depth) {
-  const std::byte* const end = panel + panel_bytes(Decoder::kRight, depth);
+[[gnu::flatten]] void decode_panel(std::byte* target, const std::byte* panel, int64_t depth) {
+  const std::byte* const end = panel + bytes_of<Decoder>(depth);
   for (; panel < end; panel += kCacheLine, target += Decoder::kSteps * kCacheLine) {
     using Right = decltype(Decoder::decode(panel, 0, 0));
     Right decoded[Decoder::kSteps * kPanelParts];

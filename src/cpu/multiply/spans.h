@@ -34,7 +34,6 @@ template <class Sum, int kRows, int kVectors>
 TILEWRIGHT_INLINE void add_span(float* stored, int64_t stride, const Sum (&dots)[kRows][kVectors],
                                 const Spans& spans, const SpanRow* rows,
                                 const SpanWeights* weights) {
-  constexpr bool kInteger = std::is_same_v<Sum, I32>;
   const int64_t weights_stride = spans.weights_stride;
   const auto own = [&](const float (SpanWeights::*member)[kPanelWidth], int v) {
     return load(weights[v / kPanelParts * weights_stride].*member + v % kPanelParts * kLanes);
@@ -42,8 +41,8 @@ TILEWRIGHT_INLINE void add_span(float* stored, int64_t stride, const Sum (&dots)
   F32 terms[kRows][kVectors];
   for_each_cell<kRows, kVectors>(
       [&](int r, int v) { terms[r][v] = __builtin_convertvector(dots[r][v], F32); });
-  // The zero goes first, while both sides are integers, so that it cancels exactly.
-  if (kInteger && spans.has_zeros) {
+  // The zero goes first, so that with integers it cancels exactly.
+  if (spans.has_zeros) {
     for_each_cell<kRows, kVectors>([&](int r, int v) {
       terms[r][v] = fma(own(&SpanWeights::zero, v), splat(-rows[r].sum), terms[r][v]);
     });
@@ -54,7 +53,7 @@ TILEWRIGHT_INLINE void add_span(float* stored, int64_t stride, const Sum (&dots)
   for_each_stored<kRows, kVectors>(stored, stride, [&](int r, int v, const float* sum) {
     terms[r][v] = fma(terms[r][v], own(&SpanWeights::scale, v), load(sum));
   });
-  if (kInteger && spans.has_offsets) {
+  if (spans.has_offsets) {
     for_each_cell<kRows, kVectors>([&](int r, int v) {
       terms[r][v] =
           fma(own(&SpanWeights::offset, v), splat(rows[r].sum * rows[r].scale), terms[r][v]);

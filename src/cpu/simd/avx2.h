@@ -130,6 +130,10 @@ TILEWRIGHT_INLINE void store_halves(void* target, Halves halves, auto lanes) {
   store_bits<2>(target, halves, lanes);
 }
 
+TILEWRIGHT_INLINE Halves load_eight_halves_each(const void* first, const void* /*second*/) {
+  return load_halves(first, Full{});
+}
+
 TILEWRIGHT_INLINE Halves load_bytes(const void* source) {
   return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(source)));
 }
@@ -192,6 +196,17 @@ TILEWRIGHT_INLINE U32 load_bytes_as_words(const void* source) {
   return U32(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
 }
 
+TILEWRIGHT_INLINE U32 gather_words(const unsigned* table, U32 indices) {
+  return U32(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices),
+                                    sizeof(unsigned)));
+}
+
+template <int kBytes>
+TILEWRIGHT_INLINE U32 load_repeated(const void* source) {
+  if constexpr (kBytes == 8) return U32(_mm256_broadcastq_epi64(_mm_loadu_si64(source)));
+  return U32(_mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+}
+
 TILEWRIGHT_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
   return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
@@ -200,8 +215,6 @@ template <unsigned kChosen>
 TILEWRIGHT_INLINE U32 with_word(U32 words, std::uint32_t word) {
   return U32(_mm256_blend_epi32(__m256i(words), __m256i(U32{} + word), kChosen));
 }
-
-TILEWRIGHT_INLINE U32 move_bits(U32 words, U32 from, int to) { return words >> from << to; }
 
 template <bool kSmall>
 TILEWRIGHT_INLINE I32 dot_bytes(U32 unsigned_bytes, I32 signed_bytes, I32 sums) {
@@ -215,6 +228,15 @@ TILEWRIGHT_INLINE I32 dot_bytes(U32 unsigned_bytes, I32 signed_bytes, I32 sums) 
             I32(_mm256_madd_epi16(_mm256_srli_epi16(a, 8), _mm256_srai_epi16(b, 8)));
   }
   asm("" : "+x"(sums));  // Or the compiler would put off the additions, and spill their terms.
+  return sums;
+}
+
+/// Two `dot_bytes` at once, for unsigned bytes below 64.
+TILEWRIGHT_INLINE I32 dot_bytes_twice(U32 a, I32 signed_a, U32 b, I32 signed_b, I32 sums) {
+  const __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16(__m256i(a), __m256i(signed_a)),
+                                         _mm256_maddubs_epi16(__m256i(b), __m256i(signed_b)));
+  sums += I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  asm("" : "+x"(sums));
   return sums;
 }
 

@@ -122,6 +122,12 @@ TILEWRIGHT_INLINE void store_halves(void* target, Halves halves, Tail lanes) {
   _mm256_mask_storeu_epi16(target, mask_of(lanes), __m256i(halves));
 }
 
+/// Eight from `first`, and if there are lanes left, eight from `second`.
+TILEWRIGHT_INLINE Halves load_eight_halves_each(const void* first, const void* second) {
+  return Halves(
+      _mm256_loadu2_m128i(static_cast<const __m128i*>(second), static_cast<const __m128i*>(first)));
+}
+
 /// Sign-extends `kLanes` bytes.
 TILEWRIGHT_INLINE Halves load_bytes(const void* source) {
   return Halves(_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(source))));
@@ -175,6 +181,17 @@ TILEWRIGHT_INLINE U32 load_bytes_as_words(const void* source) {
   return U32(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source))));
 }
 
+TILEWRIGHT_INLINE U32 gather_words(const unsigned* table, U32 indices) {
+  return U32(_mm512_i32gather_epi32(__m512i(indices), table, sizeof(unsigned)));
+}
+
+/// 8 or 16 bytes, over and over.
+template <int kBytes>
+TILEWRIGHT_INLINE U32 load_repeated(const void* source) {
+  if constexpr (kBytes == 8) return U32(_mm512_broadcastq_epi64(_mm_loadu_si64(source)));
+  return U32(_mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+}
+
 /// Each byte of `indices` picks from its own 16 bytes of `table`, or gives zero if it is negative.
 TILEWRIGHT_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
   return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
@@ -184,11 +201,6 @@ TILEWRIGHT_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
 template <unsigned kChosen>
 TILEWRIGHT_INLINE U32 with_word(U32 words, std::uint32_t word) {
   return U32(_mm512_mask_mov_epi32(__m512i(words), kChosen, __m512i(U32{} + word)));
-}
-
-/// Moves the bits of each lane from bit `from` on to bit `to`. Those below `to` are unspecified.
-TILEWRIGHT_INLINE U32 move_bits(U32 words, U32 from, int to) {
-  return U32(_mm512_rorv_epi32(__m512i(words), __m512i((from - to) & 31)));
 }
 
 /// sums[i] += the four products of unsigned and signed bytes in lane i. `kSmall` promises unsigned

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "core/common.h"
 
@@ -36,6 +37,14 @@ TILEWRIGHT_INLINE void vectorize(int64_t count, const Body& body) {
   int64_t index = 0;
   for (; index + kWidth <= count; index += kWidth) body(index, Full{});
   if (index < count) body(index, Tail{static_cast<int>(count - index)});
+}
+
+/// Calls `body.template operator()<i>()` for each i below `kCount`.
+template <int kCount, class Body>
+TILEWRIGHT_INLINE void for_each_index(const Body& body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    (body.template operator()<kIndex>(), ...);
+  }(std::make_integer_sequence<int, kCount>{});
 }
 
 }  // namespace tilewright::cpu

@@ -49,12 +49,8 @@ struct QuadLanes {
     return shuffle_bytes(make_words([](int lane) { return kTable.words[lane % 4]; }), indices);
   }
 
-  /// By single loads: the gather instructions are slower, on AMD's cores and on patched Intel ones.
   static TILEWRIGHT_INLINE U32 gather(const unsigned* table, U32 indices) {
-    alignas(U32) unsigned stored[kLanes];
-    store_quads(stored, indices);
-    asm("" : "+m"(stored));
-    return make_words([&](int lane) { return table[stored[lane]]; });
+    return gather_words(table, indices);
   }
 };
 
@@ -71,8 +67,7 @@ inline constexpr float kIntegerAligner = 1 << 23;
 /// `kIntegerAligner` + byte `kIndex` of each quad.
 template <int kIndex>
 TILEWRIGHT_INLINE F32 aligned_byte(U32 quads) {
-  const U32 order = make_words([](int lane) { return 0x80808000 + lane % 4 * 4 + kIndex; });
-  return F32(shuffle_bytes(quads, order) | U32(splat(kIntegerAligner)));
+  return F32(QuadLanes::pick_bytes<0x7440 + kIndex>(quads, U32(splat(kIntegerAligner))));
 }
 
 /// Byte `index` of each quad, as `load_quickly` decodes e4m3.

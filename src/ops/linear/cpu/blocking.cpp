@@ -11,7 +11,8 @@ namespace {
 
 // Waking a worker costs about as long as reading this many weights.
 constexpr int64_t kWeightsPerWorker = 16384;
-constexpr int64_t kTilePanels = 4;  // The widest tile that many rows use.
+constexpr int64_t kTilePanels = 4;   // The widest tile that many rows use.
+constexpr int64_t kWidePanels = 16;  // With many rows, the sums of more would leave the cache.
 constexpr int64_t kTasksPerWorker = 4;
 
 constexpr int64_t kLeftBytes = 32 << 10;
@@ -56,7 +57,9 @@ Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
   const int64_t depth = std::max<int64_t>(shape.depth, 1);
   const int64_t gate_factor = shape.channels / shape.width;
   const int64_t usual_panels = streaming ? memory_streams() : multiplier.block_panels;
-  const int64_t panels = std::max(shape.panels, usual_panels);
+  const int64_t panels =
+      std::max(streaming ? shape.panels : std::min(shape.panels, kWidePanels), usual_panels);
+  slots = panels + 1;
   const int64_t stream_limit = shape.streaming_depth > 0 ? shape.streaming_depth : depth;
   depth_block = even_block(depth, streaming ? stream_limit : depth_limit(shape, multiplier),
                            shape.depth_step);

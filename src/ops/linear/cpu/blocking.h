@@ -26,7 +26,7 @@ struct GemmShape {
 /// A task is a block of rows by a block of result columns, summed in blocks of depth.
 struct Blocking {
   /// The most panels in one task. An odd split between gates and ups can add one.
-  static constexpr int64_t kMaxPanels = 16;
+  static constexpr int64_t kMaxPanels = 128;
 
   Blocking(const GemmShape& shape, const Multiplier& multiplier);
 
@@ -42,6 +42,7 @@ struct Blocking {
   int64_t row_blocks;
   int64_t column_unit;  ///< Column blocks are cut at multiples of this.
   int64_t column_blocks;
+  int64_t slots;  ///< The most panels that a task of this product has.
 };
 
 }  // namespace tilewright::cpu

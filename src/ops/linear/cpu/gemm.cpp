@@ -70,8 +70,9 @@ int64_t rows_per_round(int64_t rows) { return ceil_div(rows, ceil_div(rows, kRow
 
 void run_gemm(const GemmOperands& operands, const Epilogue& epilogue, const Blocking& blocking,
               Workspace& workspace) {
+  const int64_t stride = blocking.slots * kPanelWidth;
   const PerWorker<float> sums = workspace.take_each<float>(
-      blocking.workers, round_up(blocking.row_block, kRowPadding) * kSumsStride);
+      blocking.workers, round_up(blocking.row_block, kRowPadding) * stride);
   for (int64_t first = 0; first < epilogue.out.count(); first += blocking.shape.rows) {
     const int64_t count = std::min(blocking.shape.rows, epilogue.out.count() - first);
     const int copiers =
@@ -93,10 +94,11 @@ void run_gemm(const GemmOperands& operands, const Epilogue& epilogue, const Bloc
                                       .panels = block.panels(),
                                       .next_panels = next.panels(),
                                       .sums = sums[worker],
+                                      .sums_stride = stride,
                                       .worker = worker});
                    for (int64_t row = 0; row < rows.size(); ++row) {
-                     finish_row(epilogue, sums[worker] + row * kSumsStride,
-                                first + rows.begin + row, columns, block);
+                     finish_row(epilogue, sums[worker] + row * stride, first + rows.begin + row,
+                                columns, block);
                    }
                  });
   }

@@ -11,8 +11,6 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
 inline constexpr int64_t kPanelSlots = Blocking::kMaxPanels + 1;
-inline constexpr int64_t kSumsStride = kPanelSlots * kPanelWidth;
-inline constexpr int64_t kStreamLookahead = 1024;  ///< How far ahead a stream prefetches, in bytes.
 
 /// One task's part of a product.
 struct GemmBlock {
@@ -20,10 +18,13 @@ struct GemmBlock {
   int64_t first_row;  ///< The row of x that the copy starts at.
   std::span<const int64_t> panels;
   std::span<const int64_t> next_panels;  ///< What the worker will probably read next.
-  /// 16 for each panel, in rows `kSumsStride` apart, with room for a multiple of `kRowPadding`.
+  /// 16 for each panel, with room for a multiple of `kRowPadding` rows.
   float* sums;
+  int64_t sums_stride;
   int worker;
 
+  [[nodiscard]] float* row_sums(int64_t row) const { return sums + row * sums_stride; }
+  [[nodiscard]] int64_t width() const { return std::ssize(panels) * kPanelWidth; }
   [[nodiscard]] int64_t next_panel(std::size_t slot) const {
     return next_panels[slot % next_panels.size()];
   }

@@ -7,6 +7,8 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
+constexpr int64_t kStreamLookahead = 1024;  // Bytes.
+
 class DenseOperands final : public GemmOperands {
  public:
   DenseOperands(const LinearParams& params, Workspace& workspace)
@@ -65,7 +67,7 @@ class DenseOperands final : public GemmOperands {
            .panel_count = std::ssize(block.panels),
            .depth = round_up(steps.size(), line_depth(weight_.dtype())),
            .sums = block.sums,
-           .sums_stride = kSumsStride,
+           .sums_stride = block.sums_stride,
            .accumulate = step > 0});
     }
   }
@@ -73,7 +75,7 @@ class DenseOperands final : public GemmOperands {
  private:
   // A packed matrix has one row-major panel at most, though gates and ups may both reach it.
   [[nodiscard]] int64_t scratch_panel_count() const {
-    if (!weight_.is_packed(0)) return kPanelSlots;
+    if (!weight_.is_packed(0)) return blocking_.slots;
     return weight_.is_packed(weight_.panel_count() - 1) ? 0 : 2;
   }
 

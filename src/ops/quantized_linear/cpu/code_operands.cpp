@@ -1,4 +1,4 @@
-// An int8 x, or a few float rows: the multiplier takes the codes themselves.
+// An int8 x, or not many float rows: the multiplier takes the codes themselves.
 #include "cpu/convert.h"
 #include "cpu/simd/quads.h"
 #include "ops/quantized_linear/cpu/code_rows.h"
@@ -6,40 +6,30 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
-/// Up to this many rows, taking nibbles apart on each pass costs less than doing so once.
-constexpr int64_t kNibbleRows = 18;
-constexpr int64_t kPackedStreamDepth = 1024;
 constexpr int64_t kPanelsAtOnce = 8;
 
 class CodeOperands final : public GemmOperands {
  public:
   CodeOperands(const QuantizedLinearParams& params, const WeightReader& reader,
-               Workspace& workspace)
+               const CodePlan& plan, Workspace& workspace)
       : params_(params),
         reader_(reader),
-        rows_each_(CodeRows::rows_each(params)),
-        is_exact_(params.x.dtype() == DType::kInt8 && params.x_scales.group_size == 0 &&
-                  reader.scales_after_sum() && !params.weight.zeros),
-        span_(is_exact_ ? round_up(params.weight.depth + 1, kUnitInputs) : span_of(params, reader)),
-        in_place_(reader.is_packed() && (reader.packed_quads() == reader.quads() ||
-                                         params.x.count() * rows_each_ <= kNibbleRows)),
-        quads_(in_place_ ? reader.packed_quads() : reader.quads()),
-        multiplier_(
-            select_multiplier(params.x.dtype(), quads_, params.x.count() * rows_each_, span_)),
-        blocking_({.rows = rows_per_round(params.x.count()),
-                   .channels = params.weight.channels,
-                   .depth = params.weight.depth,
-                   .width = params.epilogue.width,
-                   .source = in_place_ ? PanelSource::kInPlace : PanelSource::kDecoded,
-                   .depth_step = kUnitInputs,
-                   .streaming_depth = in_place_ ? kPackedStreamDepth : kUnitInputs,
-                   .panels = reader.panels_together()},
+        plan_(plan),
+        multiplier_(*plan.multiplier),
+        rows_each_(CodeRows::rows_each(params, multiplier_.left)),
+        blocking_(PanelWalk::shape_of(params, reader, plan.in_place && plan.widener == nullptr),
                   multiplier_),
+        walk_(reader, blocking_,
+              blocking_.shape.source == PanelSource::kInPlace ? kPanelsAtOnce : kPanelsAtOnce / 2,
+              workspace),
         x_(params, blocking_.workers, workspace),
-        left_(params, multiplier_, blocking_.shape.rows, span_, reader.shared_zero(), workspace),
+        left_(params, multiplier_, blocking_.shape.rows, plan_.span, reader.shared_zero(),
+              workspace),
         panel_stride_(spread_stride(panel_bytes(DType::kUInt8, blocking_.depth_block))),
         panels_(workspace.take_each<std::byte>(blocking_.workers, kPanelsAtOnce * panel_stride_)),
-        spans_stride_(ceil_div(blocking_.depth_block, span_)),
+        widened_(workspace.take_each<std::byte>(
+            blocking_.workers, plan.widener == nullptr ? 0 : kPanelsAtOnce * panel_stride_)),
+        spans_stride_(ceil_div(blocking_.depth_block, plan_.span)),
         spans_(workspace.take_each<SpanWeights>(blocking_.workers, kPanelsAtOnce * spans_stride_)) {
   }
 
@@ -51,45 +41,47 @@ class CodeOperands final : public GemmOperands {
 
   void multiply(const GemmBlock& block) const override {
     const MultiplierScope scope(multiplier_, block.rows.size() * rows_each_);
-    const BlockGroups groups(params_.weight, block);
-    const int64_t depth = params_.weight.depth;
-    const int64_t step = in_place_ ? kPanelsAtOnce : kPanelsAtOnce / 2;
-    for (int64_t input = 0; input == 0 || input < depth; input += blocking_.depth_block) {
-      const Range inputs = {input, std::min(input + blocking_.depth_block, depth)};
-      for (int64_t slot = 0; slot < std::ssize(block.panels); slot += step) {
-        multiply_panels(block, groups, {slot, std::min(slot + step, std::ssize(block.panels))},
-                        inputs);
-      }
-    }
+    const OpenPanel* const panels =
+        walk_.run(block, [&](const OpenPanel* open, Range slots, Range inputs) {
+          multiply_panels(block, open, slots, inputs);
+        });
     if (rows_each_ > 1) add_digits(block);
-    if (is_exact_) convert_sums(block);
-    scale_sums(params_, reader_, block, groups, is_exact_, multiplier_.gain);
+    if (plan_.is_exact) convert_sums(block);
+    scale_sums(params_, block, panels, plan_.is_exact, multiplier_.gain);
     if (params_.weight_sums.dtype() == DType::kFloat32) subtract_weight_sums(block);
   }
 
  private:
-  void multiply_panels(const GemmBlock& block, const BlockGroups& groups, Range slots,
+  void multiply_panels(const GemmBlock& block, const OpenPanel* open, Range slots,
                        Range inputs) const {
     const WeightView& weight = params_.weight;
     const std::byte* panels[kPanelsAtOnce];
     const std::byte* upcoming[kPanelsAtOnce];
+    int64_t upcoming_bytes = 0;
     for (int64_t i = 0; i < slots.size() && !inputs.empty(); ++i) {
-      const int64_t panel = block.panels[slots.begin + i];
-      const int64_t next_panel = block.next_panel(slots.begin + i);
+      const OpenPanel& panel = open[slots.begin + i];
       std::byte* const scratch = panels_[block.worker] + i * panel_stride_;
       SpanWeights* const spans = spans_[block.worker] + i * spans_stride_;
-      if (in_place_) {
-        panels[i] = reader_.packed_panel(panel, inputs, scratch);
-        upcoming[i] = blocking_.streaming ? panels[i] + kStreamLookahead
-                                          : reader_.upcoming(panel, next_panel, inputs);
-      } else {
-        upcoming[i] = panels[i] =
-            reader_.unpack({weight, panel, next_panel, inputs, scratch, spans});
+      const Unpacked unpacked =
+          plan_.in_place
+              ? reader_.packed_panel(panel, inputs, scratch)
+              : reader_.unpack(panel, inputs, block.rows.size() * rows_each_, scratch, spans);
+      panels[i] = unpacked.quads;
+      if (plan_.widener != nullptr) {
+        std::byte* const target = widened_[block.worker] + 2 * i * panel_stride_;
+        plan_.widener(target, unpacked.quads, round_up(inputs.size(), line_depth(plan_.quads)));
+        panels[i] = target;
       }
-      if (!is_exact_ && !is_ggml(weight.code))
-        groups[slots.begin + i].load_spans(spans, inputs, span_, reader_.group_size());
+      upcoming[i] = unpacked.upcoming;
+      upcoming_bytes = unpacked.upcoming_bytes;
+      if (!plan_.is_exact && !is_ggml(weight.code)) {
+        panel.groups.load_spans(spans, inputs, plan_.span, reader_.group_size());
+      }
     }
-    const Spans spans = {.depth = span_,
+    const int64_t line =
+        plan_.widener != nullptr ? line_depth(DType::kBFloat16) : line_depth(plan_.quads);
+    const int64_t lines = ceil_div(inputs.size(), line);
+    const Spans spans = {.depth = plan_.span,
                          .weights = spans_[block.worker],
                          .weights_stride = spans_stride_,
                          .rows = left_.spans_at(block.rows.begin, inputs.begin),
@@ -103,20 +95,20 @@ class CodeOperands final : public GemmOperands {
                           .panels = panels,
                           .upcoming = upcoming,
                           .panel_count = slots.size(),
-                          .depth = round_up(inputs.size(), line_depth(quads_)),
+                          .depth = lines * line,
                           .sums = block.sums + slots.begin * kPanelWidth,
-                          .sums_stride = kSumsStride,
+                          .sums_stride = block.sums_stride,
                           .accumulate = inputs.begin > 0,
-                          .spans = is_exact_ ? nullptr : &spans});
+                          .spans = plan_.is_exact ? nullptr : &spans,
+                          .upcoming_line = ceil_div(upcoming_bytes, std::max<int64_t>(lines, 1))});
   }
 
   static void add_digits(const GemmBlock& block) {
     for (int64_t row = 0; row < block.rows.size(); ++row) {
-      const float* const digits = block.sums + CodeRows::kDigits * row * kSumsStride;
-      for (int64_t i = 0; i < std::ssize(block.panels) * kPanelWidth; i += kLanes) {
-        store(
-            block.sums + row * kSumsStride + i,
-            load(digits + i) + load(digits + kSumsStride + i) + load(digits + 2 * kSumsStride + i));
+      const auto digit = [&](int index) { return block.row_sums(CodeRows::kDigits * row + index); };
+      for (int64_t i = 0; i < block.width(); i += kLanes) {
+        store(block.row_sums(row) + i,
+              load(digit(0) + i) + load(digit(1) + i) + load(digit(2) + i));
       }
     }
   }
@@ -128,7 +120,7 @@ class CodeOperands final : public GemmOperands {
       const int64_t first = block.panels[slot] * kPanelWidth;
       vectorize<kLanes>(std::min(kPanelWidth, params_.weight.channels - first),
                         [&](int64_t i, auto lanes) {
-                          visit(block.sums + row * kSumsStride + slot * kPanelWidth + i,
+                          visit(block.row_sums(row) + slot * kPanelWidth + i,
                                 load_words(params_.weight_sums.row(first + i), lanes));
                         });
     }
@@ -154,8 +146,8 @@ class CodeOperands final : public GemmOperands {
         });
         continue;
       }
-      float* const sums = block.sums + row * kSumsStride;
-      for (int64_t i = 0; i < std::ssize(block.panels) * kPanelWidth; i += kLanes) {
+      float* const sums = block.row_sums(row);
+      for (int64_t i = 0; i < block.width(); i += kLanes) {
         store(sums + i, QuadLanes::to_float(load_quads(sums + i) + start));
       }
     }
@@ -173,26 +165,26 @@ class CodeOperands final : public GemmOperands {
 
   const QuantizedLinearParams& params_;
   const WeightReader& reader_;
-  int64_t rows_each_;
-  bool is_exact_;  // One i32 sum covers all inputs.
-  int64_t span_;
-  bool in_place_;
-  Quads quads_;
+  const CodePlan& plan_;
   const Multiplier& multiplier_;
+  int64_t rows_each_;
   Blocking blocking_;
+  PanelWalk walk_;
   OrderedRows x_;
   CodeRows left_;
   int64_t panel_stride_;
   PerWorker<std::byte> panels_;
+  PerWorker<std::byte> widened_;
   int64_t spans_stride_;
   PerWorker<SpanWeights> spans_;
 };
 
 }  // namespace
 
-void multiply_codes(const QuantizedLinearParams& params, const WeightReader& reader) {
+void multiply_codes(const QuantizedLinearParams& params, const WeightReader& reader,
+                    const CodePlan& plan) {
   Workspace workspace;
-  const CodeOperands operands(params, reader, workspace);
+  const CodeOperands operands(params, reader, plan, workspace);
   run_gemm(operands, params.epilogue, operands.blocking(), workspace);
 }
 

@@ -18,6 +18,14 @@ int sum_of_bytes(const std::byte* bytes, int64_t count) {
   return sum_of(sums);
 }
 
+float sum_of_bfloat16(const std::byte* values, int64_t count) {
+  F32 sums{};
+  vectorize<kLanes>(count, [&](int64_t i, auto lanes) {
+    sums += load(reinterpret_cast<const BFloat16*>(values) + i, lanes);
+  });
+  return sum_of(sums);
+}
+
 float power_of_two(int biased_exponent) { return std::bit_cast<float>(biased_exponent << 23); }
 
 }  // namespace
@@ -26,7 +34,7 @@ CodeRows::CodeRows(const QuantizedLinearParams& params, const Multiplier& multip
                    int64_t span, int zero, Workspace& workspace)
     : params_(params),
       operand_(multiplier.left),
-      each_(rows_each(params)),
+      each_(rows_each(params, operand_)),
       rows_(rows * each_),
       span_(span),
       zero_(zero),
@@ -83,10 +91,15 @@ void CodeRows::copy(int64_t row, const std::byte* values, int64_t source) const 
   const RowScales& scales = params_.x_scales;
   SpanRow* own = spans_at(row, 0);
   for (int64_t first = 0; first < depth; first += span_, own += rows_) {
-    const int sum =
-        dtype == DType::kInt8 ? sum_of_bytes(at(row, first), std::min(span_, depth - first)) : 0;
-    *own =
-        span_row(sum, scales.group_size > 0 ? scales.at(source, first / scales.group_size) : 1.0F);
+    const int64_t count = std::min(span_, depth - first);
+    const float scale = scales.group_size > 0 ? scales.at(source, first / scales.group_size) : 1.0F;
+    if (dtype == DType::kInt8) {
+      *own = span_row(sum_of_bytes(at(row, first), count), scale);
+    } else if (params_.weight.is_integer()) {
+      *own = span_row(sum_of_bfloat16(at(row, first), count), scale);
+    } else {
+      *own = {.scale = scale};
+    }
   }
 }
 

@@ -13,9 +13,9 @@ class CodeRows {
  public:
   static constexpr int kDigits = 3;
 
-  /// The rows of the copy for each row of x.
-  static int64_t rows_each(const QuantizedLinearParams& params) {
-    return params.weight.is_integer() && params.x.dtype() != DType::kInt8 ? kDigits : 1;
+  /// The rows of the copy, whose values are `operand`, for each row of x.
+  static int64_t rows_each(const QuantizedLinearParams& params, DType operand) {
+    return operand == DType::kInt8 && params.x.dtype() != DType::kInt8 ? kDigits : 1;
   }
 
   /// `span` may be the whole depth. Codes have `zero` as theirs.
@@ -40,8 +40,11 @@ class CodeRows {
   template <class T>
   void split(int64_t row, const T* values) const;
 
-  [[nodiscard]] SpanRow span_row(int sum, float scale) const {
-    return {.start = -zero_ * sum, .sum = static_cast<float>(sum), .scale = scale};
+  template <class Sum>
+  [[nodiscard]] SpanRow span_row(Sum sum, float scale) const {
+    return {.start = std::bit_cast<std::int32_t>(static_cast<Sum>(-zero_) * sum),
+            .sum = static_cast<float>(sum),
+            .scale = scale};
   }
 
   const QuantizedLinearParams& params_;

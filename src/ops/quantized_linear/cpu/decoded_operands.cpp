@@ -18,18 +18,11 @@ class DecodedOperands final : public GemmOperands {
       : params_(params),
         reader_(reader),
         multiplier_(multiplier_for(params.x.dtype())),
-        blocking_({.rows = rows_per_round(params.x.count()),
-                   .channels = params.weight.channels,
-                   .depth = params.weight.depth,
-                   .width = params.epilogue.width,
-                   .source = PanelSource::kDecoded,
-                   .depth_step = kUnitInputs,
-                   .streaming_depth = kUnitInputs,
-                   .panels = reader.panels_together()},
-                  multiplier_),
+        blocking_(PanelWalk::shape_of(params, reader, false), multiplier_),
+        walk_(reader, blocking_, multiplier_.block_panels, workspace),
         x_(params, blocking_.workers, workspace),
-        decoder_(reader, multiplier_.right, blocking_.depth_block, blocking_.workers, kPanelSlots,
-                 workspace),
+        decoder_(reader, multiplier_.right, blocking_.depth_block, blocking_.workers,
+                 blocking_.slots, workspace),
         left_stride_(left_stride_for(multiplier_, params.weight.depth)),
         left_(workspace.take<std::byte>((blocking_.shape.rows + kRowPadding) * left_stride_)),
         panel_stride_(spread_stride(panel_bytes(multiplier_.right, blocking_.depth_block))),
@@ -44,17 +37,11 @@ class DecodedOperands final : public GemmOperands {
 
   void multiply(const GemmBlock& block) const override {
     const MultiplierScope scope(multiplier_, block.rows.size());
-    const BlockGroups groups(params_.weight, block);
-    const int64_t depth = params_.weight.depth;
-    for (int64_t input = 0; input == 0 || input < depth; input += blocking_.depth_block) {
-      const Range inputs = {input, std::min(input + blocking_.depth_block, depth)};
-      for (int64_t slot = 0; slot < std::ssize(block.panels); slot += multiplier_.block_panels) {
-        multiply_panels(block, groups,
-                        {slot, std::min(slot + multiplier_.block_panels, std::ssize(block.panels))},
-                        inputs);
-      }
-    }
-    scale_sums(params_, reader_, block, groups, true, 1.0F);
+    const OpenPanel* const panels =
+        walk_.run(block, [&](const OpenPanel* open, Range slots, Range inputs) {
+          multiply_panels(block, open, slots, inputs);
+        });
+    scale_sums(params_, block, panels, reader_.scales_after_sum(), 1.0F);
   }
 
  private:
@@ -84,34 +71,39 @@ class DecodedOperands final : public GemmOperands {
     }
   }
 
-  void multiply_panels(const GemmBlock& block, const BlockGroups& groups, Range slots,
+  void multiply_panels(const GemmBlock& block, const OpenPanel* open, Range slots,
                        Range inputs) const {
     const std::byte* panels[kPanelSlots];
-    for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
-      std::byte* const target = panels_[block.worker] + (slot - slots.begin) * panel_stride_;
-      panels[slot - slots.begin] = target;
-      if (inputs.empty()) continue;
-      decoder_.decode(
-          target, {block.panels[slot], block.next_panel(slot), slot, block.worker, groups[slot]},
-          inputs);
+    const std::byte* upcoming[kPanelSlots];
+    int64_t upcoming_bytes = 0;
+    for (int64_t i = 0; i < slots.size() && !inputs.empty(); ++i) {
+      const Unpacked decoded =
+          decoder_.decode(panels_[block.worker] + i * panel_stride_, open[slots.begin + i], inputs,
+                          2 * block.rows.size(), slots.begin + i, block.worker);
+      panels[i] = decoded.quads;
+      upcoming[i] = decoded.upcoming;
+      upcoming_bytes = decoded.upcoming_bytes;
     }
     multiplier_.multiply(
         {.left = left_ + block.rows.begin * left_stride_ + inputs.begin * size_of(multiplier_.left),
          .left_stride = left_stride_,
          .rows = block.rows.size(),
          .panels = panels,
-         .upcoming = panels,
+         .upcoming = upcoming,
          .panel_count = slots.size(),
          .depth = round_up(inputs.size(), line_depth(multiplier_.right)),
          .sums = block.sums + slots.begin * kPanelWidth,
-         .sums_stride = kSumsStride,
-         .accumulate = inputs.begin > 0});
+         .sums_stride = block.sums_stride,
+         .accumulate = inputs.begin > 0,
+         .upcoming_line = ceil_div(
+             upcoming_bytes, std::max<int64_t>(inputs.size() / line_depth(multiplier_.right), 1))});
   }
 
   const QuantizedLinearParams& params_;
   const WeightReader& reader_;
   const Multiplier& multiplier_;
   Blocking blocking_;
+  PanelWalk walk_;
   OrderedRows x_;
   PanelDecoder decoder_;
   int64_t left_stride_;

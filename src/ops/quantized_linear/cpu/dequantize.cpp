@@ -48,20 +48,19 @@ void run(const DequantizeWeightParams& params) {
   Workspace workspace;
   const PanelDecoder decoder(reader, DType::kFloat32, kUnitInputs, workers, 1, workspace);
   parallel_for(panels, workers, Schedule::kAffine, [&](int64_t panel, int worker) {
-    PanelGroups groups;
-    groups.open(weight, panel);
+    OpenPanel own;
+    own.open(weight, panel, std::min(panel + 1, panels - 1), {panel, panel + 1});
     float factors[kPanelWidth];
-    groups.load_factors(factors, global_scale, reader.scales_after_sum());
+    own.groups.load_factors(factors, global_scale, reader.scales_after_sum());
     const Range channels = {panel * kPanelWidth,
                             std::min((panel + 1) * kPanelWidth, weight.channels)};
     alignas(kCacheLine) FloatPanel weights;
     for (int64_t input = 0; input < weight.depth; input += kUnitInputs) {
       const Range inputs = {input, std::min(input + kUnitInputs, weight.depth)};
-      decoder.decode(reinterpret_cast<std::byte*>(weights),
-                     {panel, std::min(panel + 1, panels - 1), 0, worker, groups}, inputs);
+      decoder.decode(reinterpret_cast<std::byte*>(weights), own, inputs, 0, 0, worker);
       for (int64_t i = 0; i < inputs.size() * kPanelWidth; i += kLanes) {
-        float* const own = &weights[i / kPanelWidth][i % kPanelWidth];
-        store(own, load(own) * load(factors + i % kPanelWidth));
+        float* const line = &weights[i / kPanelWidth][i % kPanelWidth];
+        store(line, load(line) * load(factors + i % kPanelWidth));
       }
       write_out(params.out, weights, channels, inputs);
     }

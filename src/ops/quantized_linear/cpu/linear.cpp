@@ -1,18 +1,59 @@
 // Chooses between the two ways to multiply, and holds what they share.
 #include <numeric>
+#include <optional>
 
 #include "cpu/dispatch.h"
 #include "cpu/simd/simd.h"
-#include "ops/quantized_linear/cpu/operands.h"
+#include "ops/quantized_linear/cpu/code_rows.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
 constexpr int64_t kMinSpan = 16;
-
-/// Up to this many float rows, multiplying the codes costs less than decoding them.
-constexpr int64_t kIntegerRows = 5;
+/// Up to this many float rows, it costs less to multiply the codes than to widen them.
+constexpr int64_t kDigitRows = 4;
 constexpr int64_t kE4M3Rows = 6;
+
+/// The most inputs, a power of two, over which no scale of the weight or of x changes.
+int64_t span_of(const QuantizedLinearParams& params, const WeightReader& reader) {
+  const WeightView& weight = params.weight;
+  if ((weight.groups && weight.group_count > 1) || weight.format == WeightFormat::kAqlm) return 1;
+  return std::gcd(std::gcd(reader.group_size(), kUnitInputs), params.x_scales.group_size);
+}
+
+/// Empty if it is better to scale each weight, once for all rows, than each span's sums.
+std::optional<CodePlan> plan_for(const QuantizedLinearParams& params, const WeightReader& reader) {
+  const WeightView& weight = params.weight;
+  const DType dtype = params.x.dtype();
+  const int64_t rows = params.x.count();
+  CodePlan plan = {.quads = reader.is_packed() ? reader.packed_quads() : reader.quads(),
+                   .in_place = reader.is_packed(),
+                   .is_exact = dtype == DType::kInt8 && params.x_scales.group_size == 0 &&
+                               reader.scales_after_sum() && !weight.zeros};
+  plan.span = plan.is_exact ? round_up(weight.depth + 1, kUnitInputs) : span_of(params, reader);
+  if (plan.span < kMinSpan) return std::nullopt;
+
+  const QuadWidener widener = select_widener(dtype, plan.quads);
+  const int64_t few = weight.is_integer() ? kDigitRows : kE4M3Rows;
+  if (dtype == DType::kInt8 || rows <= few) {
+    const int64_t copies =
+        rows * CodeRows::rows_each(params, weight.is_integer() ? DType::kInt8 : dtype);
+    plan.multiplier = &select_multiplier(dtype, plan.quads, copies, plan.span);
+    // Tiles cannot take nibbles apart, and are worth doing that first.
+    const Multiplier& unpacked = select_multiplier(dtype, reader.quads(), copies, plan.span);
+    if (unpacked.tile_rows > plan.multiplier->tile_rows) {
+      plan.multiplier = &unpacked;
+      plan.quads = reader.quads();
+      plan.in_place = false;
+    }
+    return plan;
+  }
+  plan.widener = widener;
+  plan.multiplier = &select_multiplier(dtype, DType::kBFloat16);
+  const bool pays =
+      widener != nullptr && plan.span % plan.multiplier->tile_depth == 0 && 2 * rows <= plan.span;
+  return pays ? std::optional(plan) : std::nullopt;
+}
 
 template <class T>
 void gather(T* target, const T* source, const Integers& order) {
@@ -20,14 +61,6 @@ void gather(T* target, const T* source, const Integers& order) {
 }
 
 }  // namespace
-
-int64_t span_of(const QuantizedLinearParams& params, const WeightReader& reader) {
-  if (params.weight.groups && params.weight.group_count > 1) return 0;
-  if (params.weight.format == WeightFormat::kAqlm) return 0;
-  const int64_t span =
-      std::gcd(std::gcd(reader.group_size(), kUnitInputs), params.x_scales.group_size);
-  return span < kMinSpan ? 0 : span;
-}
 
 OrderedRows::OrderedRows(const QuantizedLinearParams& params, int workers, Workspace& workspace)
     : params_(params),
@@ -45,19 +78,57 @@ const std::byte* OrderedRows::row(int64_t index, int worker) const {
   return scratch_[worker];
 }
 
-void scale_sums(const QuantizedLinearParams& params, const WeightReader& reader,
-                const GemmBlock& block, const BlockGroups& groups, bool by_channel, float gain) {
+PanelWalk::PanelWalk(const WeightReader& reader, const Blocking& blocking, int64_t panels_at_once,
+                     Workspace& workspace)
+    : reader_(reader),
+      depth_block_(blocking.depth_block),
+      at_once_(panels_at_once),
+      one_by_one_(blocking.streaming && reader.is_in_rows()),
+      panels_(workspace.take_each<OpenPanel>(blocking.workers, blocking.slots)) {}
+
+GemmShape PanelWalk::shape_of(const QuantizedLinearParams& params, const WeightReader& reader,
+                              bool in_place) {
+  return {.rows = rows_per_round(params.x.count()),
+          .channels = params.weight.channels,
+          .depth = params.weight.depth,
+          .width = params.epilogue.width,
+          .source = in_place ? PanelSource::kInPlace : PanelSource::kDecoded,
+          .depth_step = kUnitInputs,
+          // What is unpacked at once should stay in L1.
+          .streaming_depth = in_place || reader.is_in_rows() ? 4 * kUnitInputs : kUnitInputs,
+          .panels = reader.panels_together()};
+}
+
+const OpenPanel* PanelWalk::open(const GemmBlock& block) const {
+  OpenPanel* const panels = panels_[block.worker];
+  const std::size_t count = block.panels.size();
+  Range neighbours;
+  for (std::size_t slot = 0; slot < count; ++slot) {
+    const int64_t own = block.panels[slot];
+    if (!neighbours.contains(own)) {
+      neighbours = {own, own + 1};
+      while (slot + neighbours.size() < count &&
+             block.panels[slot + neighbours.size()] == neighbours.end)
+        ++neighbours.end;
+    }
+    const int64_t after = slot + 1 < count ? block.panels[slot + 1] : block.next_panel(0);
+    panels[slot].open(reader_.view(), own, one_by_one_ ? after : block.next_panel(slot),
+                      neighbours);
+  }
+  return panels;
+}
+
+void scale_sums(const QuantizedLinearParams& params, const GemmBlock& block,
+                const OpenPanel* panels, bool by_channel, float gain) {
   const float factor = gain * params.weight.global_scale.value_or(0, 1.0F);
-  const int64_t width = std::ssize(block.panels) * kPanelWidth;
-  alignas(kCacheLine) float factors[kSumsStride];
+  alignas(kCacheLine) float factors[kPanelSlots * kPanelWidth];
   for (std::size_t slot = 0; slot < block.panels.size(); ++slot) {
-    groups[slot].load_factors(factors + slot * kPanelWidth, factor,
-                              by_channel && reader.scales_after_sum());
+    panels[slot].groups.load_factors(factors + slot * kPanelWidth, factor, by_channel);
   }
   for (int64_t row = 0; row < block.rows.size(); ++row) {
     const float own = row_factor(params, block.first_row + block.rows.begin + row);
-    float* const sums = block.sums + row * kSumsStride;
-    for (int64_t i = 0; i < width; i += kLanes)
+    float* const sums = block.row_sums(row);
+    for (int64_t i = 0; i < block.width(); i += kLanes)
       store(sums + i, load(sums + i) * load(factors + i) * own);
   }
 }
@@ -65,10 +136,8 @@ void scale_sums(const QuantizedLinearParams& params, const WeightReader& reader,
 template <>
 void run(const QuantizedLinearParams& params) {
   const WeightReader reader(params.weight);
-  const bool few_rows = params.x.count() <= (params.weight.is_integer() ? kIntegerRows : kE4M3Rows);
-  const bool by_codes =
-      span_of(params, reader) > 0 && (few_rows || params.x.dtype() == DType::kInt8);
-  (by_codes ? multiply_codes : multiply_decoded)(params, reader);
+  const std::optional<CodePlan> plan = plan_for(params, reader);
+  plan ? multiply_codes(params, reader, *plan) : multiply_decoded(params, reader);
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -7,12 +7,18 @@
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
-/// The most inputs, a power of two, over which no scale of the weight or of x changes. 0 if that is
-/// too few to scale their sum in place of each weight.
-int64_t span_of(const QuantizedLinearParams& params, const WeightReader& reader);
+/// How codes are multiplied as they are, with scales applied to the sums of each span.
+struct CodePlan {
+  const Multiplier* multiplier;
+  Quads quads;
+  bool in_place;        ///< Whether those are a packed matrix's own.
+  QuadWidener widener;  ///< If set, the multiplier takes the codes as bf16.
+  bool is_exact;        ///< One i32 sum covers all inputs.
+  int64_t span;
+};
 
-/// Multiplies codes, and scales the sums of each span.
-void multiply_codes(const QuantizedLinearParams& params, const WeightReader& reader);
+void multiply_codes(const QuantizedLinearParams& params, const WeightReader& reader,
+                    const CodePlan& plan);
 
 /// Decodes panels into floats, for the float multipliers.
 void multiply_decoded(const QuantizedLinearParams& params, const WeightReader& reader);
@@ -30,18 +36,42 @@ class OrderedRows {
   PerWorker<std::byte> scratch_;
 };
 
-/// The groups of each panel of a block.
-class BlockGroups {
+/// Takes a block's panels through all inputs, a few panels and a block of inputs at a time.
+class PanelWalk {
  public:
-  BlockGroups(const WeightView& weight, const GemmBlock& block) {
-    for (std::size_t slot = 0; slot < block.panels.size(); ++slot)
-      groups_[slot].open(weight, block.panels[slot]);
+  PanelWalk(const WeightReader& reader, const Blocking& blocking, int64_t panels_at_once,
+            Workspace& workspace);
+
+  /// The `GemmShape` for it. A stream of the matrix's own panels is `in_place`.
+  static GemmShape shape_of(const QuantizedLinearParams& params, const WeightReader& reader,
+                            bool in_place);
+
+  /// Calls `visit(panels, slots, inputs)`, at least once for each slot. Returns the panels.
+  template <class Visit>
+  const OpenPanel* run(const GemmBlock& block, const Visit& visit) const {
+    const OpenPanel* const panels = open(block);
+    const int64_t count = std::ssize(block.panels);
+    const int64_t together = one_by_one_ ? 1 : count;
+    const int64_t depth = reader_.view().depth;
+    for (int64_t first = 0; first < count; first += together) {
+      for (int64_t input = 0; input == 0 || input < depth; input += depth_block_) {
+        for (int64_t slot = first; slot < first + together; slot += at_once_) {
+          visit(panels, Range{slot, std::min(slot + at_once_, first + together)},
+                Range{input, std::min(input + depth_block_, depth)});
+        }
+      }
+    }
+    return panels;
   }
 
-  const PanelGroups& operator[](std::size_t slot) const { return groups_[slot]; }
-
  private:
-  PanelGroups groups_[kPanelSlots];
+  [[nodiscard]] const OpenPanel* open(const GemmBlock& block) const;
+
+  const WeightReader& reader_;
+  int64_t depth_block_;
+  int64_t at_once_;
+  bool one_by_one_;
+  PerWorker<OpenPanel> panels_;
 };
 
 /// What multiplies all sums of a row: `product_scale`, and x's scale unless that has groups.
@@ -50,8 +80,8 @@ inline float row_factor(const QuantizedLinearParams& params, int64_t row) {
 }
 
 /// Multiplies a block's sums by `row_factor`, `gain` and the weight's global scale, and with
-/// `by_channel` by each channel's scale, if the weight `scales_after_sum`.
-void scale_sums(const QuantizedLinearParams& params, const WeightReader& reader,
-                const GemmBlock& block, const BlockGroups& groups, bool by_channel, float gain);
+/// `by_channel` by each channel's scale.
+void scale_sums(const QuantizedLinearParams& params, const GemmBlock& block,
+                const OpenPanel* panels, bool by_channel, float gain);
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

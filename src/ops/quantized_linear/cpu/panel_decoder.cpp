@@ -24,7 +24,6 @@ struct Dequantizer {
 struct Decoding {
   std::byte* target;
   const std::byte* quads;
-  const std::byte* upcoming;
   Range inputs;
   const WeightReader& reader;
   const SpanWeights* table;
@@ -66,7 +65,6 @@ template <class T, bool kE4M3>
     for (int part = 0; part < kPanelWidth / kLanes; ++part) {
       const Dequantizer own = job.of_group(group, part);
       for (int64_t offset = quad * kCacheLine; offset < stop * kCacheLine; offset += kCacheLine) {
-        prefetch(job.upcoming + offset);
         Decoding::decode_quad<T, kE4M3>(job.target + offset * sizeof(T) + part * sizeof(U32),
                                         load_quads(job.quads + offset + part * sizeof(U32)),
                                         [&](int) { return own; });
@@ -88,7 +86,6 @@ template <class T, bool kE4M3>
           static_cast<unsigned>(std::min(job.inputs.begin + 4 * quad + i, job.inputs.end - 1));
       groups[i] = named ? named[input] : input / size;
     }
-    prefetch(job.upcoming + quad * kCacheLine);
     for (int part = 0; part < kPanelWidth / kLanes; ++part) {
       Decoding::decode_quad<T, kE4M3>(
           job.target + quad * kCacheLine * sizeof(T) + part * sizeof(U32),
@@ -100,22 +97,23 @@ template <class T, bool kE4M3>
 
 /// `count` codes of a row, each the sum of a vector from every codebook.
 template <class T, class Code>
-void sum_codebooks(T* target, const Code* codes, int64_t count, const ByteRows books) {
+[[gnu::flatten]] void sum_codebooks(T* target, const Code* codes, int64_t count,
+                                    const ByteRows books) {
   constexpr int kBooks = 2 / sizeof(Code);
   constexpr int kCodes = kLanes / kCodebookInputs;
-  using Entry = std::int16_t __attribute__((vector_size(2 * kCodebookInputs)));
-  const auto entries = [&](int64_t index, int book) {
-    const auto* const table = reinterpret_cast<const Entry*>(books.row(book));
-    const Entry first = table[codes[index * kBooks + book]];
-    const Entry last = table[codes[std::min(index + kCodes - 1, count - 1) * kBooks + book]];
-    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-      return from_float16(__builtin_shufflevector(first, last, kLane...));
-    }(std::make_integer_sequence<int, kLanes>{});
+  const auto sum = [&](int64_t first, int64_t last) {
+    const auto entries = [&](int book) {
+      const auto at = [&](int64_t index) {
+        return books.row(book) + codes[index * kBooks + book] * (2 * kCodebookInputs);
+      };
+      return from_float16(load_eight_halves_each(at(first), at(last)));
+    };
+    store(target + first * kCodebookInputs,
+          kBooks == 1 ? entries(0) : entries(0) + entries(kBooks - 1));
   };
-  for (int64_t index = 0; index < count; index += kCodes) {
-    store(target + index * kCodebookInputs,
-          kBooks == 1 ? entries(index, 0) : entries(index, 0) + entries(index, kBooks - 1));
-  }
+  int64_t index = 0;
+  for (; index + kCodes <= count; index += kCodes) sum(index, index + kCodes - 1);
+  if (index < count) sum(index, index);
 }
 
 }  // namespace
@@ -131,13 +129,15 @@ PanelDecoder::PanelDecoder(const WeightReader& reader, DType dtype, int64_t max_
       tables_(workspace.take_each<SpanWeights>(workers,
                                                table_size_ * (reader.view().groups ? slots : 1))) {}
 
-void PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range inputs) const {
+Unpacked PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range inputs, int64_t rows,
+                              int64_t slot, int worker) const {
   const WeightView& weight = reader_.view();
-  if (weight.format == WeightFormat::kAqlm) return look_up_codebooks(target, panel, inputs);
-
-  SpanWeights* const table = tables_[panel.worker] + (weight.groups ? panel.slot * table_size_ : 0);
-  const std::byte* const quads = reader_.unpack(
-      {weight, panel.panel, panel.next_panel, inputs, scratch_[panel.worker], table});
+  if (weight.format == WeightFormat::kAqlm) {
+    look_up_codebooks(target, panel, inputs, worker);
+    return {target, target, 0};
+  }
+  SpanWeights* const table = tables_[worker] + (weight.groups ? slot * table_size_ : 0);
+  const Unpacked unpacked = reader_.unpack(panel, inputs, rows, scratch_[worker], table);
   const int64_t size = reader_.group_size();
   const Range groups = weight.groups ? Range{0, inputs.begin == 0 ? weight.group_count : 0}
                                      : Range{inputs.begin / size, ceil_div(inputs.end, size)};
@@ -146,15 +146,12 @@ void PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range input
   }
   if (reader_.scales_after_sum()) fill(table->scale, kPanelWidth, 1.0F);
 
-  const bool in_place = quads != scratch_[panel.worker];
-  const Decoding job = {
-      .target = target,
-      .quads = quads,
-      .upcoming = in_place ? reader_.upcoming(panel.panel, panel.next_panel, inputs) : quads,
-      .inputs = inputs,
-      .reader = reader_,
-      .table = table,
-      .first_group = groups.begin};
+  const Decoding job = {.target = target,
+                        .quads = unpacked.quads,
+                        .inputs = inputs,
+                        .reader = reader_,
+                        .table = table,
+                        .first_group = groups.begin};
   const auto decode_to = [&]<class T>() {
     const bool e4m3 = reader_.quads() == Quads::kE4M3;
     if (weight.groups || size % 4 != 0)
@@ -162,18 +159,20 @@ void PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range input
     e4m3 ? decode_groups<T, true>(job) : decode_groups<T, false>(job);
   };
   dtype_ == DType::kFloat32 ? decode_to.operator()<float>() : decode_to.operator()<BFloat16>();
+  return {target, unpacked.upcoming, unpacked.upcoming_bytes};
 }
 
-void PanelDecoder::look_up_codebooks(std::byte* target, const OpenPanel& panel,
-                                     Range inputs) const {
+void PanelDecoder::look_up_codebooks(std::byte* target, const OpenPanel& panel, Range inputs,
+                                     int worker) const {
   const WeightView& weight = reader_.view();
   const int64_t count = inputs.size() / kCodebookInputs;
   const int64_t offset = inputs.begin / kCodebookInputs * 2;
   const bool one_book = weight.table.width > int64_t{256} * kCodebookInputs * 2;
-  ChannelRows rows = rows_of_panel(weight, panel.panel, offset);
-  std::byte* row = scratch_[panel.worker];
+  ChannelRows rows = rows_of_panel(weight, panel.index, offset);
+  std::byte* row = scratch_[worker];
+  Prefetcher ahead = reader_.ahead_of(panel, inputs);
   for (const std::byte*& codes : rows) {
-    prefetch(codes + 2 * count + kCacheLine);
+    for (int64_t byte = 0; byte < 2 * count; byte += kCacheLine) ahead.advance(1);
     const auto sum = [&](auto* values) {
       one_book ? sum_codebooks(values, reinterpret_cast<const std::uint16_t*>(codes), count,
                                weight.table)

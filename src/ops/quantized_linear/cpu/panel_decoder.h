@@ -6,15 +6,6 @@
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
-/// A panel that a worker is going through, from its first input on, in one of its slots.
-struct OpenPanel {
-  int64_t panel;
-  int64_t next_panel;
-  int64_t slot;
-  int worker;
-  const PanelGroups& groups;
-};
-
 class PanelDecoder {
  public:
   /// A matrix that `scales_after_sum` comes out as code - zero, which is exact. `global_scale` is
@@ -23,10 +14,12 @@ class PanelDecoder {
                int64_t slots, Workspace& workspace);
 
   /// Writes `inputs` of a panel, and finite values as far as a multiple of 4.
-  void decode(std::byte* target, const OpenPanel& panel, Range inputs) const;
+  /// `rows` and the result are as for `WeightReader::unpack`.
+  Unpacked decode(std::byte* target, const OpenPanel& panel, Range inputs, int64_t rows,
+                  int64_t slot, int worker) const;
 
  private:
-  void look_up_codebooks(std::byte* target, const OpenPanel& panel, Range inputs) const;
+  void look_up_codebooks(std::byte* target, const OpenPanel& panel, Range inputs, int worker) const;
 
   const WeightReader& reader_;
   DType dtype_;

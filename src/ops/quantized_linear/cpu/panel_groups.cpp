@@ -7,7 +7,6 @@ namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
 constexpr int kParts = kPanelWidth / kLanes;
-constexpr int64_t kGroupsAhead = 8;
 
 struct E8M0 {
   std::uint8_t bits;
@@ -32,7 +31,7 @@ TILEWRIGHT_INLINE F32 value_of(U32 bits) {
 template <class Bits>
 TILEWRIGHT_INLINE auto PanelTable::load_bits(int64_t group, int part, Spread spread) const {
   const std::byte* const first = first_ + group * table_->group_stride;
-  if (part == 0) prefetch(first + kGroupsAhead * table_->group_stride);
+  if (part == 0) prefetch(first + ahead_);
   const auto at = [&](int64_t offset) { return *reinterpret_cast<const Bits*>(first + offset); };
   if (spread == Spread::kShared) return U32{} + at(0);
   if (spread == Spread::kScattered)
@@ -51,11 +50,13 @@ void PanelTable::load_as(const PanelTable& self, float* target, int64_t group, f
   }
 }
 
-void PanelTable::open(const GroupTable& table, int64_t panel, int64_t channels) {
+void PanelTable::open(const GroupTable& table, int64_t panel, int64_t next_panel,
+                      int64_t channels) {
   table_ = &table;
   const auto channel = static_cast<int>(panel * kPanelWidth);
   const int64_t start = table.locate(channel).row;
   first_ = table.data + start;
+  ahead_ = table.locate(static_cast<int>(next_panel * kPanelWidth)).row - start;
   const bool plain = table.order == ChannelOrder::kNatural && table.bits == 0;
   if (plain && (table.channels_each % kPanelWidth == 0 || table.channels_each >= channels)) {
     spread_ = Spread::kShared;
@@ -103,11 +104,11 @@ void PanelTable::load_zeros(float* target, int64_t group, float term) const {
   }
 }
 
-void PanelGroups::open(const WeightView& weight, int64_t panel) {
+void PanelGroups::open(const WeightView& weight, int64_t panel, int64_t next_panel) {
   weight_ = &weight;
-  if (weight.scales) scales_.open(weight.scales, panel, weight.channels);
-  if (weight.zeros) zeros_.open(weight.zeros, panel, weight.channels);
-  if (weight.offsets) offsets_.open(weight.offsets, panel, weight.channels);
+  if (weight.scales) scales_.open(weight.scales, panel, next_panel, weight.channels);
+  if (weight.zeros) zeros_.open(weight.zeros, panel, next_panel, weight.channels);
+  if (weight.offsets) offsets_.open(weight.offsets, panel, next_panel, weight.channels);
 }
 
 void PanelGroups::load(SpanWeights& target, int64_t group) const {

@@ -9,7 +9,7 @@ namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 /// One table. It works out where each channel's values lie once, for all groups.
 class PanelTable {
  public:
-  void open(const GroupTable& table, int64_t panel, int64_t channels);
+  void open(const GroupTable& table, int64_t panel, int64_t next_panel, int64_t channels);
 
   /// Scales or offsets, times `factor`.
   void load_values(float* target, int64_t group, float factor = 1.0F) const {
@@ -29,6 +29,7 @@ class PanelTable {
 
   const GroupTable* table_;
   const std::byte* first_;
+  int64_t ahead_;  // From `first_` to the values of the next panel, which are prefetched.
   Spread spread_;
   void (*load_)(const PanelTable& self, float* target, int64_t group, float factor);
   int64_t offsets_[kPanelWidth];  // From `first_`, if scattered.
@@ -38,7 +39,7 @@ class PanelTable {
 class PanelGroups {
  public:
   /// Not a constructor: a task has room for many of these, and setting them all would show.
-  void open(const WeightView& weight, int64_t panel);
+  void open(const WeightView& weight, int64_t panel, int64_t next_panel);
 
   /// Sets the scale, which includes the weight's `unit`, and the zero and offset if it has those.
   void load(SpanWeights& target, int64_t group) const;

@@ -102,12 +102,9 @@ void run(const RepackWeightParams& params) {
       workspace.take_each<std::byte>(workers, round_up(weight.depth, kUnitInputs) * kPanelWidth);
   // `quantized_linear` shares panels out the same way, so a page is first touched by its reader.
   parallel_for(panels, workers, Schedule::kAffine, [&](int64_t panel, int worker) {
-    reader.unpack({weight,
-                   panel,
-                   std::min(panel + 1, panels - 1),
-                   {0, weight.depth},
-                   quads[worker],
-                   nullptr});
+    OpenPanel own;
+    own.open(weight, panel, std::min(panel + 1, panels - 1), {panel, panel + 1});
+    reader.unpack(own, {0, weight.depth}, 0, quads[worker], nullptr);
     const int64_t first = panel * kPanelWidth;
     for (int64_t lane = 0; lane < std::min(kPanelWidth, weight.channels - first); lane += kLanes) {
       const Repacker repacker(params, quads[worker] + 4 * lane, first + lane);

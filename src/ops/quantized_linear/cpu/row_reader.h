@@ -40,27 +40,6 @@ TILEWRIGHT_INLINE ChannelRows rows_of_panel(const WeightView& weight, int64_t pa
   return rows;
 }
 
-/// Prefetches the next panel in the order of its addresses, at the pace at which this one is read.
-/// Memory serves that one stream much faster than a piece of each of 16 rows.
-class NextRows {
- public:
-  TILEWRIGHT_INLINE NextRows(const Unpacking& job, int64_t bytes_done) {
-    const ByteRows& codes = job.weight.codes;
-    const int64_t done = bytes_done * kPanelWidth;
-    address_ = codes.row(job.next_panel * kPanelWidth + done / codes.width) + done % codes.width;
-  }
-
-  /// For `bytes` of each row, a multiple of 2.
-  TILEWRIGHT_INLINE void advance(int bytes) {
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < bytes * kPanelWidth; i += kCacheLine) prefetch(address_ + i);
-    address_ += bytes * kPanelWidth;
-  }
-
- private:
-  const std::byte* address_;
-};
-
 /// Stores run `index` of a unit, for one vector of channels.
 template <class Decoder, class Reader>
 TILEWRIGHT_INLINE void store_run(const Run<Reader>& run, int index, int part, std::byte* quads,
@@ -96,11 +75,14 @@ template <class Decoder>
   constexpr int kBytes = kUnitInputs / Decoder::kInputs * Decoder::kBytes;
   constexpr int kRuns = kUnitInputs / kRunInputs;
   constexpr int kWhole = round_down(kBytes, kCacheLine);
+  // Prefetches are spread over both halves of the work.
+  constexpr int kLinesPerSlice = kPanelWidth / 2;
+  constexpr int kLinesLeft = ceil_div(kBytes, 4) - kWhole / kCacheLine * kLinesPerSlice;
   const WeightView& weight = job.weight;
   const ChannelRows rows = rows_of_panel(weight, job.panel, 0);
   const int64_t readable = weight.codes.row(weight.channels - 1) + weight.codes.width - rows.back();
   int64_t offset = job.inputs.begin / kUnitInputs * kBytes;
-  NextRows next(job, offset);
+  Prefetcher ahead = job.ahead;
   std::byte* quads = job.quads;
   SpanWeights* spans = job.spans;
 
@@ -112,6 +94,7 @@ template <class Decoder>
       const int64_t wanted = weight.codes.width - offset;
       for (int byte = 0; byte < kWhole && byte < wanted; byte += kCacheLine) {
         transpose_slice<std::uint32_t>(lines + byte * kPanelWidth, rows, offset + byte);
+        ahead.advance(kLinesPerSlice);
       }
       transpose_slice<std::uint32_t, kBytes - kWhole>(lines + kWhole * kPanelWidth, rows,
                                                       offset + kWhole);
@@ -124,8 +107,7 @@ template <class Decoder>
         const TransposedBlock block{
             {}, lines + part * sizeof(U32), run / kRunsInBlock * Decoder::kBytes};
         store_run<Decoder>(Decoder::decode(block, run % kRunsInBlock), run, part, quads, spans);
-        if (part == 0)
-          next.advance((run + 1) * (kBytes / 2) / kRuns * 2 - run * (kBytes / 2) / kRuns * 2);
+        if (part == 0) ahead.advance((run + 1) * kLinesLeft / kRuns - run * kLinesLeft / kRuns);
       }
     }
     quads += panel_bytes(DType::kUInt8, kUnitInputs);

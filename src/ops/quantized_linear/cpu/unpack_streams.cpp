@@ -22,15 +22,14 @@ template <WeightCode kCode>
   constexpr int kBits = bits_of(kCode);
   const WeightView& weight = job.weight;
   const int64_t stride = weight.codes.stride;
-  const int64_t ahead = distance_to_next(job, WeightFormat::kGptq, kBits);
+  Prefetcher ahead = job.ahead;
   const int64_t rows = ceil_div(job.inputs.size() * kBits, 32);
   const int64_t channels = weight.channels - job.panel * kPanelWidth;
   const std::byte* first = weight.codes.row(job.inputs.begin / 32 * kBits) + job.panel * kCacheLine;
   std::byte* quads = job.quads;
   for (int64_t row = 0; row < rows;
        row += kBits, first += kBits * stride, quads += kRunQuads * kCacheLine) {
-    TILEWRIGHT_UNROLL
-    for (int i = 0; i < kBits; ++i) prefetch(first + i * stride + ahead);
+    ahead.advance(kBits);
     for (int part = 0; part < kPanelWidth / kLanes; ++part) {
       const auto unpack = [&]<class Lanes>(Lanes lanes) {
         const GptqRun<Lanes> run{{}, first + part * sizeof(U32), stride, rows - row - 1, lanes};

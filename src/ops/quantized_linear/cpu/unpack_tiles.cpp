@@ -29,13 +29,6 @@ struct UngroupedQqq : Tiling<kQqq, 4> {
   }
 };
 
-template <int kCount, class Body>
-TILEWRIGHT_INLINE void for_each_constant(const Body& body) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    (body.template operator()<kIndex>(), ...);
-  }(std::make_integer_sequence<int, kCount>{});
-}
-
 /// The quads of 16 inputs, for the vector of channels from `kFirst` on.
 template <class Tiles, int kFirst>
 class Strip {
@@ -45,19 +38,54 @@ class Strip {
 
   template <int kQuad>
   [[nodiscard]] TILEWRIGHT_INLINE U32 quad() const {
-    U32 codes{};
-    for_each_constant<4>([&]<int kByte>() {
-      constexpr Place kPlace = Tiles::at(0, 4 * kQuad + kByte);
-      const U32 from = make_words(
-          [](int lane) { return bit_of(lane) % 32 + kPlace.bit % 32 - Tiles::at(0, 0).bit; });
-      const U32 words = words_at(first_ + kPlace.row * stride_ + kPlace.bit / 32 * 4);
-      codes |= move_bits(words, from, 8 * kByte) & ((1U << Tiles::kBits) - 1) << 8 * kByte;
-    });
-    return codes;
+    constexpr unsigned kMask = ((1U << Tiles::kBits) - 1) * kEachByte;
+    if constexpr (Tiles::at(kPanelWidth - 1, 0).bit < 128) {
+      const U32 nibbles = make_words([](int lane) { return bit_of(lane) % 8; });
+      return bytes_of_rows<kQuad>() >> nibbles & kMask;
+    } else {
+      return (pair_of_bytes<4 * kQuad, 0>() | pair_of_bytes<4 * kQuad + 2, 2>());
+    }
   }
 
  private:
+  static constexpr int kEach = Tiles::kLike == kWna16 ? 2 : 1;  // Inputs in one load.
+
   static constexpr int64_t bit_of(int lane) { return Tiles::at(kFirst + lane, 0).bit; }
+
+  /// For formats that keep an input's codes for all 16 channels together: a shuffle for each load.
+  template <int kQuad>
+  [[nodiscard]] TILEWRIGHT_INLINE U32 bytes_of_rows() const {
+    U32 bytes{};
+    for_each_index<4 / kEach>([&]<int kLoad>() {
+      constexpr Place kPlace = Tiles::at(0, 4 * kQuad + kEach * kLoad);
+      const U32 order = make_words([&](int lane) {
+        unsigned word = 0x80 * kEachByte;
+        for (int i = 0; i < kEach; ++i)
+          word ^= (0x80 + bit_of(lane) / 8 + 8 * i) << 8 * (kEach * kLoad + i);
+        return word;
+      });
+      bytes |= shuffle_bytes(
+          load_repeated<2 * Tiles::kBits * kEach>(first_ + kPlace.row * stride_ + kPlace.bit / 8),
+          order);
+    });
+    return bytes;
+  }
+
+  /// For Marlin's: the codes of `kInput` and the next, which share a word, as bytes `kByte` and the
+  /// next.
+  template <int kInput, int kByte>
+  [[nodiscard]] TILEWRIGHT_INLINE U32 pair_of_bytes() const {
+    constexpr int64_t kBit = Tiles::at(0, kInput).bit;
+    constexpr int kApart = (Tiles::at(0, kInput + 1).bit - kBit) / 8;
+    const U32 from =
+        make_words([](int lane) { return bit_of(lane) % 32 + kBit % 32 - Tiles::at(0, 0).bit; });
+    const U32 fields =
+        words_at(first_ + kBit / 32 * 4) >> from & ((1U << Tiles::kBits) - 1) * kEachByte;
+    return shuffle_bytes(fields, make_words([](int lane) {
+                           return (0x80808080 & ~(0xFFFFU << 8 * kByte)) |
+                                  (lane % 4 * 0x0404U + (kApart << 8)) << 8 * kByte;
+                         }));
+  }
 
   static constexpr unsigned lanes_sharing_word(int lane) {
     unsigned lanes = 0;
@@ -67,7 +95,7 @@ class Strip {
 
   static TILEWRIGHT_INLINE U32 words_at(const std::byte* address) {
     U32 words{};
-    for_each_constant<kLanes>([&]<int kLane>() {
+    for_each_index<kLanes>([&]<int kLane>() {
       constexpr unsigned kSharing = lanes_sharing_word(kLane);
       if constexpr (std::countr_zero(kSharing) == kLane) {
         std::uint32_t word = 0;
@@ -91,24 +119,15 @@ TILEWRIGHT_INLINE void for_each_strip(const Unpacking& job, const Finish& finish
   constexpr int kBytes = kLast.bit / 32 * 4 + 4;
   const ByteRows codes = job.weight.codes;
   const int64_t inputs = job.inputs.size() / kInputsPerCode;
-  const int64_t ahead = distance_to_next(job, Tiles::kLike, Tiles::kBits, kInputsPerCode);
+  Prefetcher ahead = job.ahead;
   const Place start = Tiles::at(job.panel * kPanelWidth, job.inputs.begin / kInputsPerCode);
-  // Neighbouring panels share cache lines, which only the first of them asks for.
-  const bool prefetches =
-      kStep.row == 0 || start.bit / 8 % kCacheLine < (kStep.row == 1 ? 4 : kBytes);
 
   const std::byte* row = codes.row(start.row);
   int64_t column = start.bit / 8;
   for (int64_t strip = 0; strip * kStripInputs < inputs; ++strip) {
     const std::byte* first = row + column;
     int64_t stride = codes.stride;
-    if (prefetches) {
-      TILEWRIGHT_UNROLL
-      for (int r = 0; r <= kLast.row; ++r) {
-        for (int byte = 0; byte < kBytes; byte += kCacheLine)
-          prefetch(first + ahead + r * stride + byte);
-      }
-    }
+    ahead.advance(Tiles::kBits / 2);
     std::byte padded[kLast.row + 1][kBytes];
     const int64_t rows = std::min(kLast.row + 1, inputs - strip * kStripInputs);
     if (rows <= kLast.row || column + kBytes > codes.width) [[unlikely]] {
@@ -119,10 +138,10 @@ TILEWRIGHT_INLINE void for_each_strip(const Unpacking& job, const Finish& finish
       first = padded[0];
       stride = kBytes;
     }
-    for_each_constant<kPanelWidth / kLanes>([&]<int kPart>() {
+    for_each_index<kPanelWidth / kLanes>([&]<int kPart>() {
       const Strip<Tiles, kPart * kLanes> reader(first, stride);
       U32 quads[kStripQuads];
-      for_each_constant<kStripQuads>(
+      for_each_index<kStripQuads>(
           [&]<int kQuad>() { quads[kQuad] = reader.template quad<kQuad>(); });
       finish(strip, kPart, quads);
     });
@@ -159,7 +178,7 @@ template <WeightFormat kFormat, int kBits>
 /// int8 = round((code - 8) · scale)
 [[gnu::flatten]] void unpack_grouped_qqq(const Unpacking& job) {
   PanelTable table;
-  table.open(job.weight.qqq_scales, job.panel, job.weight.channels);
+  table.open(job.weight.qqq_scales, job.panel, job.panel, job.weight.channels);
   float scales[kPanelWidth];
   int64_t next_group_strip = 0;
   unpack_as<Tiling<kQqq, 4>>(job, [&](U32 quad, int64_t strip, int part) {

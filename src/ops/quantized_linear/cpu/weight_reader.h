@@ -14,6 +14,28 @@ constexpr bool holds_panels(WeightFormat format, const ByteRows& codes) {
   return format == WeightFormat::kPacked && codes.width % 4 == 0;
 }
 
+/// A panel that a worker goes through, from its first input to its last.
+struct OpenPanel {
+  int64_t index;
+  int64_t next;      ///< The panel that will take its place.
+  Range neighbours;  ///< The consecutive panels, this one included, that are read side by side.
+  PanelGroups groups;
+
+  void open(const WeightView& weight, int64_t own, int64_t following, Range together) {
+    index = own;
+    next = following;
+    neighbours = together;
+    groups.open(weight, own, following);
+  }
+};
+
+/// Quads, and what the product that takes them should prefetch.
+struct Unpacked {
+  const std::byte* quads;
+  const std::byte* upcoming;
+  int64_t upcoming_bytes;
+};
+
 class WeightReader {
  public:
   explicit WeightReader(const WeightView& weight);
@@ -35,26 +57,30 @@ class WeightReader {
   /// How many panels a task should read side by side, for whole cache lines and long runs of them.
   [[nodiscard]] int64_t panels_together() const;
 
-  /// Returns the quads: `job.quads`, or the matrix's own memory.
-  const std::byte* unpack(const Unpacking& job) const;
+  /// Whether a panel's codes lie in 16 rows, which are then best read one panel after the other.
+  [[nodiscard]] bool is_in_rows() const;
 
-  /// For a packed matrix: `inputs` of a panel, where they lie, or else copied to `scratch`.
-  const std::byte* packed_panel(int64_t panel, Range inputs, std::byte* scratch) const;
-  /// And where what follows them lies.
-  [[nodiscard]] const std::byte* upcoming(int64_t panel, int64_t next_panel, Range inputs) const {
-    return inputs.end < weight_.depth ? packed_address(panel, inputs.end)
-                                      : packed_address(next_panel, 0);
-  }
+  /// `inputs` of a panel, for a product with `rows` rows, in `scratch` or the matrix's own memory.
+  /// ggml's blocks also fill `spans`.
+  Unpacked unpack(const OpenPanel& panel, Range inputs, int64_t rows, std::byte* scratch,
+                  SpanWeights* spans) const;
+
+  /// The same for a packed matrix, as `packed_quads`.
+  Unpacked packed_panel(const OpenPanel& panel, Range inputs, std::byte* scratch) const;
+
+  /// The memory that the panel's slot will read after `inputs`.
+  [[nodiscard]] Prefetcher ahead_of(const OpenPanel& panel, Range inputs) const;
 
  private:
-  [[nodiscard]] const std::byte* packed_address(int64_t panel, int64_t input) const {
-    return weight_.codes.row(panel * kPanelWidth) + input * bits_of(weight_.code) / 8 * kPanelWidth;
+  [[nodiscard]] int64_t bytes_of(int64_t inputs) const {
+    return inputs * unit_bytes_ / kUnitInputs * kPanelWidth;
   }
 
   const WeightView& weight_;
   Unpacker unpack_ = nullptr;
   Quads quads_;
   int64_t group_size_;
+  int64_t unit_bytes_;  // Of `kUnitInputs` inputs of a channel.
   int shared_zero_;
   bool has_offsets_;
 };
