@@ -125,12 +125,14 @@ template <class Code, bool kDivides, class T>
               return I32(integer_code(with_zero(scaled(x), zero, kDivides), 0, 15)) & 15;
             };
             const Pair pair = load_pair<Order::kEvenOdd>(values + column, lanes);
-            I32 high = code_of(pair.second) << 4;
-            if constexpr (!kIsFull<Lanes>) {
-              high &= lane_numbers() < lanes.count / 2;
-              lanes.count = (lanes.count + 1) / 2;
+            const I32 low = code_of(pair.first);
+            const I32 high = code_of(pair.second) << 4;
+            if constexpr (kIsFull<Lanes>) {
+              store_bytes(codes + column / 2, low | high, lanes);
+            } else {
+              store_bytes(codes + column / 2, low | (high & (lane_numbers() < lanes.count / 2)),
+                          Tail{(lanes.count + 1) / 2});
             }
-            store_bytes(codes + column / 2, code_of(pair.first) | high, lanes);
           }
         });
   }
