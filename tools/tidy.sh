@@ -1,10 +1,19 @@
 #!/bin/bash
-# Runs clang-tidy on every C++ source, at each CPU level that builds it, and on every CUDA source.
+# Runs clang-tidy on every C++ source, and on every CUDA source.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 cmake -S . -B build/tidy -G Ninja --log-level=ERROR -DTILEWRIGHT_CUDA=OFF -DTILEWRIGHT_PYTHON=ON \
   -DTILEWRIGHT_TESTING=ON -DPython_EXECUTABLE="$(command -v python)" >/dev/null
+
+# Kernels are checked at avx2 and avx512_bf16. What avx512 adds, its multipliers cover.
+python - <<'END'
+import json, pathlib
+path = pathlib.Path("build/tidy/compile_commands.json")
+commands = json.loads(path.read_text())
+repeats = lambda each: "avx512.dir" in each["output"] and "/multiply/" not in each["file"]
+path.write_text(json.dumps([each for each in commands if not repeats(each)]))
+END
 
 tidy() { xargs -P "$(nproc)" -I{} clang-tidy --quiet {} "$@"; }
 

@@ -50,7 +50,7 @@ struct TileUnit {
   /// sums += left × right, on bf16 pairs, or on signed by unsigned bytes into i32.
   template <bool kInteger, int kSums, int kLeft, int kRight>
   static TILEWRIGHT_INLINE void multiply_add() {
-    if constexpr (kInteger) {
+    if constexpr (kInteger) {  // NOLINT(bugprone-branch-clone): it does not read assembly.
       asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
     } else {
       asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0"

@@ -80,8 +80,8 @@ TILEWRIGHT_DECODER auto quad_of_fields(const Reader& block, int index) {
   } else if constexpr (kBits == 4) {
     const auto even = word & kLowNibbles;
     const auto odd = word >> 4 & kLowNibbles;
-    return index % 2 == 0 ? Reader::template pick_bytes<0x5140>(even, odd)
-                          : Reader::template pick_bytes<0x7362>(even, odd);
+    if (index % 2 == 0) return Reader::template pick_bytes<0x5140>(even, odd);
+    return Reader::template pick_bytes<0x7362>(even, odd);
   } else {
     word >>= bit % 32;
     if (bit % 32 + 4 * kBits > 32) word |= block.word(bit / 32 * 4 + 4) << (32 - bit % 32);

@@ -5,11 +5,10 @@
 namespace tilewright::cuda {
 namespace {
 
-/// Two vectors are in flight for each thread either way, which memory's latency needs.
 /// `kWhole` promises rows of whole, aligned chunks.
-template <class T, Gate kGate, bool kWhole>
+template <class T, Gate kGate, bool kWhole, int kVectors>
 struct Activate {
-  static constexpr int kCount = (kGate == Gate::kNone ? 2 : 1) * kPerVector<T>;
+  static constexpr int kCount = kVectors * kPerVector<T>;
   ActivateParams params;
 
   TILEWRIGHT_DEVICE void operator()(int64_t row, int64_t piece) const {
@@ -31,10 +30,16 @@ void launch_as(const ActivateParams& params, cudaStream_t stream) {
   const auto run = [&]<class Body>(const Body& body) {
     for_each_piece(params.out.count(), ceil_div(params.width, Body::kCount), stream, body);
   };
-  using Quick = Activate<T, kGate, true>;
-  const bool whole = params.width % Quick::kCount == 0 && params.x.aligned_to(kVectorBytes) &&
-                     params.out.aligned_to(kVectorBytes);
-  whole ? run(Quick{params}) : run(Activate<T, kGate, false>{params});
+  // Memory's latency needs two vectors in flight for each thread, and a gate already loads two.
+  constexpr int kVectors = kGate == Gate::kNone ? 2 : 1;
+  const bool whole = params.width % (kVectors * kPerVector<T>) == 0 &&
+                     params.x.aligned_to(kVectorBytes) && params.out.aligned_to(kVectorBytes);
+  if (!whole) return run(Activate<T, kGate, false, kVectors>{params});
+  const bool leaves_gpu_idle =
+      params.out.count() * params.width <
+      int64_t{multiprocessor_count()} * kElementwiseThreads * kPerVector<T>;
+  leaves_gpu_idle ? run(Activate<T, kGate, true, 1>{params})
+                  : run(Activate<T, kGate, true, kVectors>{params});
 }
 
 void launch(const ActivateParams& params, cudaStream_t stream) {

@@ -46,14 +46,18 @@ int64_t depth_limit(const GemmShape& shape, const Multiplier& multiplier) {
                   std::max(kDepthPerRow * shape.rows, kMinBlockSteps * multiplier.tile_depth));
 }
 
+bool streams(const GemmShape& shape, const Multiplier& multiplier) {
+  return shape.source != PanelSource::kTransposed &&
+         shape.rows <= std::min(multiplier.tile_rows, kRowPadding);
+}
+
 }  // namespace
 
 Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
     : shape(shape),
       workers(workers_for(shape.channels * shape.depth * ceil_div(shape.rows, multiplier.tile_rows),
                           kWeightsPerWorker)),
-      streaming(shape.source != PanelSource::kTransposed &&
-                shape.rows <= std::min(multiplier.tile_rows, kRowPadding)) {
+      streaming(streams(shape, multiplier)) {
   const int64_t depth = std::max<int64_t>(shape.depth, 1);
   const int64_t gate_factor = shape.channels / shape.width;
   const int64_t usual_panels = streaming ? memory_streams() : multiplier.block_panels;

@@ -45,7 +45,7 @@ struct Decoding {
         of_byte(0).template weight<kE4M3, 0>(codes), of_byte(1).template weight<kE4M3, 1>(codes),
         of_byte(2).template weight<kE4M3, 2>(codes), of_byte(3).template weight<kE4M3, 3>(codes)};
     TILEWRIGHT_UNROLL
-    for (int i = 0; i < static_cast<int>(sizeof(T)); ++i) {
+    for (std::size_t i = 0; i < sizeof(T); ++i) {
       const I32 line = sizeof(T) == 4
                            ? I32(weights[i])
                            : to_bfloat16_pairs({weights[2 * i % 4], weights[2 * i % 4 + 1]});

@@ -129,10 +129,9 @@ TILEWRIGHT_INLINE void for_each_strip(const Unpacking& job, const Finish& finish
     int64_t stride = codes.stride;
     ahead.advance(Tiles::kBits / 2);
     std::byte padded[kLast.row + 1][kBytes];
-    const int64_t rows = std::min(kLast.row + 1, inputs - strip * kStripInputs);
-    if (rows <= kLast.row || column + kBytes > codes.width) [[unlikely]] {
+    if (inputs - strip * kStripInputs <= kLast.row || column + kBytes > codes.width) [[unlikely]] {
       std::memset(padded, 0, sizeof(padded));
-      for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t r = 0; r <= kLast.row && r < inputs - strip * kStripInputs; ++r) {
         std::memcpy(padded[r], first + r * stride, std::min<int64_t>(kBytes, codes.width - column));
       }
       first = padded[0];

@@ -1,0 +1,84 @@
+#include "ops/quantized_linear/cpu/operands.h"
+
+namespace tilewright::cpu::TILEWRIGHT_LEVEL {
+namespace {
+
+template <class T>
+void gather(T* target, const T* source, const Integers& order) {
+  for (int64_t i = 0; i < order.count(); ++i) target[i] = source[order[i]];
+}
+
+}  // namespace
+
+OrderedRows::OrderedRows(const QuantizedLinearParams& params, int workers, Workspace& workspace)
+    : params_(params),
+      scratch_(workspace.take_each<std::byte>(
+          workers, params.weight.order.count() * size_of(params.x.dtype()))) {}
+
+const std::byte* OrderedRows::row(int64_t index, int worker) const {
+  const Integers& order = params_.weight.order;
+  if (!order) return params_.x.row(index);
+  const auto gather_as = [&]<class T>() {
+    gather(reinterpret_cast<T*>(scratch_[worker]), params_.x.row<T>(index), order);
+  };
+  size_of(params_.x.dtype()) == 1 ? gather_as.operator()<std::byte>()
+                                  : visit_float(params_.x.dtype(), gather_as);
+  return scratch_[worker];
+}
+
+PanelWalk::PanelWalk(const WeightReader& reader, const Blocking& blocking, int64_t panels_at_once,
+                     Workspace& workspace)
+    : reader_(reader),
+      depth_block_(blocking.depth_block),
+      at_once_(panels_at_once),
+      one_by_one_(blocking.streaming && reader.is_in_rows()),
+      panels_(workspace.take_each<OpenPanel>(blocking.workers, blocking.slots)) {}
+
+GemmShape PanelWalk::shape_of(const QuantizedLinearParams& params, const WeightReader& reader,
+                              bool in_place) {
+  return {.rows = rows_per_round(params.x.count()),
+          .channels = params.weight.channels,
+          .depth = params.weight.depth,
+          .width = params.epilogue.width,
+          .source = in_place ? PanelSource::kInPlace : PanelSource::kDecoded,
+          .depth_step = kUnitInputs,
+          // What is unpacked at once should stay in L1.
+          .streaming_depth = in_place || reader.is_in_rows() ? 4 * kUnitInputs : kUnitInputs,
+          .panels = reader.panels_together()};
+}
+
+const OpenPanel* PanelWalk::open(const GemmBlock& block) const {
+  OpenPanel* const panels = panels_[block.worker];
+  const std::size_t count = block.panels.size();
+  Range neighbours;
+  for (std::size_t slot = 0; slot < count; ++slot) {
+    const int64_t own = block.panels[slot];
+    if (!neighbours.contains(own)) {
+      neighbours = {own, own + 1};
+      while (slot + neighbours.size() < count &&
+             block.panels[slot + neighbours.size()] == neighbours.end)
+        ++neighbours.end;
+    }
+    const int64_t after = slot + 1 < count ? block.panels[slot + 1] : block.next_panel(0);
+    panels[slot].open(reader_.view(), own, one_by_one_ ? after : block.next_panel(slot),
+                      neighbours);
+  }
+  return panels;
+}
+
+void scale_sums(const QuantizedLinearParams& params, const GemmBlock& block,
+                const OpenPanel* panels, bool by_channel, float gain) {
+  const float factor = gain * params.weight.global_scale.value_or(0, 1.0F);
+  alignas(kCacheLine) float factors[kPanelSlots * kPanelWidth];
+  for (std::size_t slot = 0; slot < block.panels.size(); ++slot) {
+    panels[slot].groups.load_factors(factors + slot * kPanelWidth, factor, by_channel);
+  }
+  for (int64_t row = 0; row < block.rows.size(); ++row) {
+    const float own = row_factor(params, block.first_row + block.rows.begin + row);
+    float* const sums = block.row_sums(row);
+    for (int64_t i = 0; i < block.width(); i += kLanes)
+      store(sums + i, load(sums + i) * load(factors + i) * own);
+  }
+}
+
+}  // namespace tilewright::cpu::TILEWRIGHT_LEVEL
