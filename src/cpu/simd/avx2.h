@@ -211,9 +211,9 @@ TILEWRIGHT_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
   return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
-template <unsigned kChosen>
-TILEWRIGHT_INLINE U32 with_word(U32 words, std::uint32_t word) {
-  return U32(_mm256_blend_epi32(__m256i(words), __m256i(U32{} + word), kChosen));
+template <int kBit>
+TILEWRIGHT_INLINE U32 by_lane_bit(U32 clear, U32 set) {
+  return U32(_mm256_blend_epi32(__m256i(clear), __m256i(set), 0xFF / ((1 << kBit) + 1) << kBit));
 }
 
 template <bool kSmall>

@@ -197,10 +197,11 @@ TILEWRIGHT_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
   return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
-/// `words`, with `word` in the lanes that have a bit in `kChosen`.
-template <unsigned kChosen>
-TILEWRIGHT_INLINE U32 with_word(U32 words, std::uint32_t word) {
-  return U32(_mm512_mask_mov_epi32(__m512i(words), kChosen, __m512i(U32{} + word)));
+/// `set` in the lanes whose number has the bit `kBit`, and `clear` in the others.
+template <int kBit>
+TILEWRIGHT_INLINE U32 by_lane_bit(U32 clear, U32 set) {
+  return U32(
+      _mm512_mask_mov_epi32(__m512i(clear), 0xFFFF / ((1 << kBit) + 1) << kBit, __m512i(set)));
 }
 
 /// sums[i] += the four products of unsigned and signed bytes in lane i. `kSmall` promises unsigned

@@ -8,6 +8,8 @@ namespace {
 
 constexpr int64_t kPanelsAtOnce = 8;
 
+bool reads_in_place(const CodePlan& plan) { return plan.in_place && plan.widener == nullptr; }
+
 class CodeOperands final : public GemmOperands {
  public:
   CodeOperands(const QuantizedLinearParams& params, const WeightReader& reader,
@@ -17,23 +19,20 @@ class CodeOperands final : public GemmOperands {
         plan_(plan),
         multiplier_(*plan.multiplier),
         rows_each_(CodeRows::rows_each(params, multiplier_.left)),
-        blocking_(PanelWalk::shape_of(params, reader, plan.in_place && plan.widener == nullptr),
-                  multiplier_),
-        walk_(reader, blocking_,
-              blocking_.shape.source == PanelSource::kInPlace ? kPanelsAtOnce : kPanelsAtOnce / 2,
+        walk_(params, reader, multiplier_, reads_in_place(plan),
+              reads_in_place(plan) ? kPanelsAtOnce : kPanelsAtOnce / 2, workspace),
+        x_(params, blocking().workers, workspace),
+        left_(params, multiplier_, blocking().shape.rows, plan_.span, reader.shared_zero(),
               workspace),
-        x_(params, blocking_.workers, workspace),
-        left_(params, multiplier_, blocking_.shape.rows, plan_.span, reader.shared_zero(),
-              workspace),
-        panel_stride_(spread_stride(panel_bytes(DType::kUInt8, blocking_.depth_block))),
-        panels_(workspace.take_each<std::byte>(blocking_.workers, kPanelsAtOnce * panel_stride_)),
+        panel_stride_(spread_stride(panel_bytes(DType::kUInt8, blocking().depth_block))),
+        panels_(workspace.take_each<std::byte>(blocking().workers, kPanelsAtOnce * panel_stride_)),
         widened_(workspace.take_each<std::byte>(
-            blocking_.workers, plan.widener == nullptr ? 0 : kPanelsAtOnce * panel_stride_)),
-        spans_stride_(ceil_div(blocking_.depth_block, plan_.span)),
-        spans_(workspace.take_each<SpanWeights>(blocking_.workers, kPanelsAtOnce * spans_stride_)) {
-  }
+            blocking().workers, plan.widener == nullptr ? 0 : kPanelsAtOnce * panel_stride_)),
+        spans_stride_(ceil_div(blocking().depth_block, plan_.span)),
+        spans_(
+            workspace.take_each<SpanWeights>(blocking().workers, kPanelsAtOnce * spans_stride_)) {}
 
-  [[nodiscard]] const Blocking& blocking() const { return blocking_; }
+  [[nodiscard]] const Blocking& blocking() const { return walk_.blocking(); }
 
   void copy_row(int64_t row, int64_t source, int worker) const override {
     left_.copy(row, x_.row(source, worker), source);
@@ -168,7 +167,6 @@ class CodeOperands final : public GemmOperands {
   const CodePlan& plan_;
   const Multiplier& multiplier_;
   int64_t rows_each_;
-  Blocking blocking_;
   PanelWalk walk_;
   OrderedRows x_;
   CodeRows left_;

@@ -18,18 +18,17 @@ class DecodedOperands final : public GemmOperands {
       : params_(params),
         reader_(reader),
         multiplier_(multiplier_for(params.x.dtype())),
-        blocking_(PanelWalk::shape_of(params, reader, false), multiplier_),
-        walk_(reader, blocking_, multiplier_.block_panels, workspace),
-        x_(params, blocking_.workers, workspace),
-        decoder_(reader, multiplier_.right, blocking_.depth_block, blocking_.workers,
-                 blocking_.slots, workspace),
+        walk_(params, reader, multiplier_, false, multiplier_.block_panels, workspace),
+        x_(params, blocking().workers, workspace),
+        decoder_(reader, multiplier_.right, blocking().depth_block, blocking().workers,
+                 blocking().slots, workspace),
         left_stride_(left_stride_for(multiplier_, params.weight.depth)),
-        left_(workspace.take<std::byte>((blocking_.shape.rows + kRowPadding) * left_stride_)),
-        panel_stride_(spread_stride(panel_bytes(multiplier_.right, blocking_.depth_block))),
-        panels_(workspace.take_each<std::byte>(blocking_.workers,
+        left_(workspace.take<std::byte>((blocking().shape.rows + kRowPadding) * left_stride_)),
+        panel_stride_(spread_stride(panel_bytes(multiplier_.right, blocking().depth_block))),
+        panels_(workspace.take_each<std::byte>(blocking().workers,
                                                multiplier_.block_panels * panel_stride_)) {}
 
-  [[nodiscard]] const Blocking& blocking() const { return blocking_; }
+  [[nodiscard]] const Blocking& blocking() const { return walk_.blocking(); }
 
   void copy_row(int64_t row, int64_t source, int worker) const override {
     copy_left_row(left_ + row * left_stride_, multiplier_.left, x_.row(source, worker), source);
@@ -102,7 +101,6 @@ class DecodedOperands final : public GemmOperands {
   const QuantizedLinearParams& params_;
   const WeightReader& reader_;
   const Multiplier& multiplier_;
-  Blocking blocking_;
   PanelWalk walk_;
   OrderedRows x_;
   PanelDecoder decoder_;

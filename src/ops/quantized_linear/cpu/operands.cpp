@@ -8,6 +8,12 @@ void gather(T* target, const T* source, const Integers& order) {
   for (int64_t i = 0; i < order.count(); ++i) target[i] = source[order[i]];
 }
 
+/// Rows are best read one panel after the other, but a float product of one panel would wait for
+/// each sum before the next.
+bool goes_singly(const WeightReader& reader, const Multiplier& multiplier) {
+  return reader.is_in_rows() && multiplier.left == DType::kInt8;
+}
+
 }  // namespace
 
 OrderedRows::OrderedRows(const QuantizedLinearParams& params, int workers, Workspace& workspace)
@@ -26,26 +32,24 @@ const std::byte* OrderedRows::row(int64_t index, int worker) const {
   return scratch_[worker];
 }
 
-PanelWalk::PanelWalk(const WeightReader& reader, const Blocking& blocking, int64_t panels_at_once,
+PanelWalk::PanelWalk(const QuantizedLinearParams& params, const WeightReader& reader,
+                     const Multiplier& multiplier, bool in_place, int64_t panels_at_once,
                      Workspace& workspace)
     : reader_(reader),
-      depth_block_(blocking.depth_block),
+      blocking_({.rows = rows_per_round(params.x.count()),
+                 .channels = params.weight.channels,
+                 .depth = params.weight.depth,
+                 .width = params.epilogue.width,
+                 .source = in_place ? PanelSource::kInPlace : PanelSource::kDecoded,
+                 .depth_step = kUnitInputs,
+                 // What is unpacked at once should stay in L1.
+                 .streaming_depth =
+                     in_place || goes_singly(reader, multiplier) ? 4 * kUnitInputs : kUnitInputs,
+                 .panels = reader.panels_together()},
+                multiplier),
       at_once_(panels_at_once),
-      one_by_one_(blocking.streaming && reader.is_in_rows()),
-      panels_(workspace.take_each<OpenPanel>(blocking.workers, blocking.slots)) {}
-
-GemmShape PanelWalk::shape_of(const QuantizedLinearParams& params, const WeightReader& reader,
-                              bool in_place) {
-  return {.rows = rows_per_round(params.x.count()),
-          .channels = params.weight.channels,
-          .depth = params.weight.depth,
-          .width = params.epilogue.width,
-          .source = in_place ? PanelSource::kInPlace : PanelSource::kDecoded,
-          .depth_step = kUnitInputs,
-          // What is unpacked at once should stay in L1.
-          .streaming_depth = in_place || reader.is_in_rows() ? 4 * kUnitInputs : kUnitInputs,
-          .panels = reader.panels_together()};
-}
+      one_by_one_(blocking_.streaming && goes_singly(reader, multiplier)),
+      panels_(workspace.take_each<OpenPanel>(blocking_.workers, blocking_.slots)) {}
 
 const OpenPanel* PanelWalk::open(const GemmBlock& block) const {
   OpenPanel* const panels = panels_[block.worker];

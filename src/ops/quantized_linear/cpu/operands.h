@@ -39,12 +39,12 @@ class OrderedRows {
 /// Takes a block's panels through all inputs, a few panels and a block of inputs at a time.
 class PanelWalk {
  public:
-  PanelWalk(const WeightReader& reader, const Blocking& blocking, int64_t panels_at_once,
+  /// `in_place` says that the multiplier reads the matrix's own panels.
+  PanelWalk(const QuantizedLinearParams& params, const WeightReader& reader,
+            const Multiplier& multiplier, bool in_place, int64_t panels_at_once,
             Workspace& workspace);
 
-  /// The `GemmShape` for it. A stream of the matrix's own panels is `in_place`.
-  static GemmShape shape_of(const QuantizedLinearParams& params, const WeightReader& reader,
-                            bool in_place);
+  [[nodiscard]] const Blocking& blocking() const { return blocking_; }
 
   /// Calls `visit(panels, slots, inputs)`, at least once for each slot. Returns the panels.
   template <class Visit>
@@ -54,10 +54,10 @@ class PanelWalk {
     const int64_t together = one_by_one_ ? 1 : count;
     const int64_t depth = reader_.view().depth;
     for (int64_t first = 0; first < count; first += together) {
-      for (int64_t input = 0; input == 0 || input < depth; input += depth_block_) {
+      for (int64_t input = 0; input == 0 || input < depth; input += blocking_.depth_block) {
         for (int64_t slot = first; slot < first + together; slot += at_once_) {
           visit(panels, Range{slot, std::min(slot + at_once_, first + together)},
-                Range{input, std::min(input + depth_block_, depth)});
+                Range{input, std::min(input + blocking_.depth_block, depth)});
         }
       }
     }
@@ -68,7 +68,7 @@ class PanelWalk {
   [[nodiscard]] const OpenPanel* open(const GemmBlock& block) const;
 
   const WeightReader& reader_;
-  int64_t depth_block_;
+  Blocking blocking_;
   int64_t at_once_;
   bool one_by_one_;
   PerWorker<OpenPanel> panels_;

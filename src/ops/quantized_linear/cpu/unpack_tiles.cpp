@@ -87,23 +87,17 @@ class Strip {
                          }));
   }
 
-  static constexpr unsigned lanes_sharing_word(int lane) {
-    unsigned lanes = 0;
-    for (int i = 0; i < kLanes; ++i) lanes |= bit_of(i) / 32 == bit_of(lane) / 32 ? 1U << i : 0;
-    return lanes;
-  }
-
+  /// Each lane's word, for the lanes that differ from `kLane` only in `kBit` and lower bits.
+  template <int kLane = 0, int kBit = kLanes / 2>
   static TILEWRIGHT_INLINE U32 words_at(const std::byte* address) {
-    U32 words{};
-    for_each_index<kLanes>([&]<int kLane>() {
-      constexpr unsigned kSharing = lanes_sharing_word(kLane);
-      if constexpr (std::countr_zero(kSharing) == kLane) {
-        std::uint32_t word = 0;
-        std::memcpy(&word, address + bit_of(kLane) / 32 * 4, sizeof(word));
-        words = kLane == 0 ? U32{} + word : with_word<kSharing>(words, word);
-      }
-    });
-    return words;
+    if constexpr (kBit == 0) {
+      return U32{} + *reinterpret_cast<const std::uint32_t*>(address + bit_of(kLane) / 32 * 4);
+    } else if constexpr (bit_of(kBit) / 32 == bit_of(0) / 32) {
+      return words_at<kLane, kBit / 2>(address);
+    } else {
+      return by_lane_bit<kBit>(words_at<kLane, kBit / 2>(address),
+                               words_at<kLane + kBit, kBit / 2>(address));
+    }
   }
 
   const std::byte* first_;
@@ -128,7 +122,7 @@ TILEWRIGHT_INLINE void for_each_strip(const Unpacking& job, const Finish& finish
     const std::byte* first = row + column;
     int64_t stride = codes.stride;
     ahead.advance(Tiles::kBits / 2);
-    std::byte padded[kLast.row + 1][kBytes];
+    alignas(U32) std::byte padded[kLast.row + 1][kBytes];
     if (inputs - strip * kStripInputs <= kLast.row || column + kBytes > codes.width) [[unlikely]] {
       std::memset(padded, 0, sizeof(padded));
       for (int64_t r = 0; r <= kLast.row && r < inputs - strip * kStripInputs; ++r) {

@@ -57,7 +57,7 @@ class WeightReader {
   /// How many panels a task should read side by side, for whole cache lines and long runs of them.
   [[nodiscard]] int64_t panels_together() const;
 
-  /// Whether a panel's codes lie in 16 rows, which are then best read one panel after the other.
+  /// Whether a panel's codes lie in 16 rows.
   [[nodiscard]] bool is_in_rows() const;
 
   /// `inputs` of a panel, for a product with `rows` rows, in `scratch` or the matrix's own memory.
