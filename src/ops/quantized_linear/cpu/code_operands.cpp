@@ -7,6 +7,7 @@ namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
 constexpr int64_t kPanelsAtOnce = 8;
+constexpr int64_t kStreamLookahead = 2048;  // Bytes.
 
 bool reads_in_place(const CodePlan& plan) { return plan.in_place && plan.widener == nullptr; }
 
@@ -71,7 +72,8 @@ class CodeOperands final : public GemmOperands {
         plan_.widener(target, unpacked.quads, round_up(inputs.size(), line_depth(plan_.quads)));
         panels[i] = target;
       }
-      upcoming[i] = unpacked.upcoming;
+      const bool streams = blocking().streaming && reads_in_place(plan_);
+      upcoming[i] = streams ? unpacked.quads + kStreamLookahead : unpacked.upcoming;
       upcoming_bytes = unpacked.upcoming_bytes;
       if (!plan_.is_exact && !is_ggml(weight.code)) {
         panel.groups.load_spans(spans, inputs, plan_.span, reader_.group_size());

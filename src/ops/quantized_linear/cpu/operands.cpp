@@ -14,6 +14,12 @@ bool goes_singly(const WeightReader& reader, const Multiplier& multiplier) {
   return reader.is_in_rows() && multiplier.left == DType::kInt8;
 }
 
+/// What is unpacked at once should stay in L1. In place that is only the scales.
+int64_t streaming_depth(const WeightReader& reader, const Multiplier& multiplier, bool in_place) {
+  if (in_place) return std::clamp(32 * reader.group_size(), 4 * kUnitInputs, 16 * kUnitInputs);
+  return goes_singly(reader, multiplier) ? 4 * kUnitInputs : kUnitInputs;
+}
+
 }  // namespace
 
 OrderedRows::OrderedRows(const QuantizedLinearParams& params, int workers, Workspace& workspace)
@@ -42,9 +48,7 @@ PanelWalk::PanelWalk(const QuantizedLinearParams& params, const WeightReader& re
                  .width = params.epilogue.width,
                  .source = in_place ? PanelSource::kInPlace : PanelSource::kDecoded,
                  .depth_step = kUnitInputs,
-                 // What is unpacked at once should stay in L1.
-                 .streaming_depth =
-                     in_place || goes_singly(reader, multiplier) ? 4 * kUnitInputs : kUnitInputs,
+                 .streaming_depth = streaming_depth(reader, multiplier, in_place),
                  .panels = reader.panels_together()},
                 multiplier),
       at_once_(panels_at_once),
