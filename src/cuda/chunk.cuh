@@ -3,6 +3,8 @@
 
 #include <cuda_fp8.h>
 
+#include <concepts>
+
 #include "cuda/launch.cuh"
 #include "formats/fp8.h"
 
@@ -225,10 +227,10 @@ TILEWRIGHT_DEVICE void pin(float (&registers)[kCount]) {
 #pragma unroll
   for (float& each : registers) asm volatile("" : "+f"(each)::"memory");
 }
-template <int kCount>
-TILEWRIGHT_DEVICE void pin(unsigned (&registers)[kCount]) {
+template <std::integral T, int kCount>
+TILEWRIGHT_DEVICE void pin(T (&registers)[kCount]) {
 #pragma unroll
-  for (unsigned& each : registers) asm volatile("" : "+r"(each)::"memory");
+  for (T& each : registers) asm volatile("" : "+r"(each)::"memory");
 }
 
 /// 2^x, to 2 units in the last place, with subnormal results flushed.

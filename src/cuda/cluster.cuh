@@ -27,15 +27,19 @@ TILEWRIGHT_DEVICE const T& in_block(const T& variable, int block) {
   return *address;
 }
 
-/// Orders shared memory only, which spares a wait for L2 and keeps L1.
-TILEWRIGHT_DEVICE void sync_cluster() {
-  __syncthreads();
-  if (cluster_blocks() == 1) return;
+/// Waits for the cluster's threads that have not exited. It orders shared memory only, which spares
+/// a wait for L2 and keeps L1.
+TILEWRIGHT_DEVICE void meet_cluster() {
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;\n"
       "barrier.cluster.arrive.relaxed.aligned;\n"
       "barrier.cluster.wait.aligned;" ::
           : "memory");
+}
+
+TILEWRIGHT_DEVICE void sync_cluster() {
+  __syncthreads();
+  if (cluster_blocks() > 1) meet_cluster();
 }
 
 /// Calls `visit(block, value)` with each block's copy of a variable in shared memory.

@@ -10,6 +10,7 @@ namespace tilewright::cuda {
 /// It and what it divides are below 2^31.
 class Divisor {
  public:
+  Divisor() : Divisor(1) {}
   explicit Divisor(int64_t value)
       : value_(static_cast<unsigned>(value)),
         shift_(std::bit_width(value_ - 1)),

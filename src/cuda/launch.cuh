@@ -7,6 +7,8 @@
 #include "cuda/device.cuh"
 
 #define TILEWRIGHT_DEVICE __device__ __forceinline__
+// For a lambda that is too long for the compiler to inline by itself.
+#define TILEWRIGHT_INLINED __attribute__((always_inline))
 
 namespace tilewright::cuda {
 
@@ -55,11 +57,11 @@ void launch_kernel(void (*kernel)(Arguments), const Grid& grid, cudaStream_t str
   check(cudaLaunchKernelEx(&config, kernel, arguments));
 }
 
-/// The block's `Grid::shared_bytes`, as a `T`.
+/// The block's `Grid::shared_bytes` from `offset` on, as a `T`.
 template <class T>
-TILEWRIGHT_DEVICE T& dynamic_shared() {
+TILEWRIGHT_DEVICE T& dynamic_shared(int offset = 0) {
   extern __shared__ __align__(1024) std::byte shared_bytes[];
-  return *reinterpret_cast<T*>(shared_bytes);
+  return *reinterpret_cast<T*>(shared_bytes + offset);
 }
 
 }  // namespace tilewright::cuda

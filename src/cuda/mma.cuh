@@ -33,7 +33,17 @@ TILEWRIGHT_DEVICE unsigned transposed(unsigned matrix) {
   return matrix;
 }
 
-/// The transposes of four matrices. Lane 8m + r names row r of matrix m, in shared memory.
+/// Four matrices. Lane 8m + r names row r of matrix m, in shared memory.
+TILEWRIGHT_DEVICE uint4 load_matrices(const uint4& row) {
+  uint4 matrices;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
+               : "r"(shared_address(&row))
+               : "memory");
+  return matrices;
+}
+
+/// Their transposes.
 TILEWRIGHT_DEVICE uint4 load_transposed(const uint4& row) {
   uint4 matrices;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

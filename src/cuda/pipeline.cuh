@@ -1,12 +1,24 @@
 // Barriers in shared memory, and the ring of buffers that producers and consumers share by them.
 #pragma once
 
-#include "cuda/warp.cuh"
+#include "cuda/cluster.cuh"
 
 namespace tilewright::cuda {
 
 TILEWRIGHT_DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+/// What lies at a `shared_address`.
+template <class T>
+TILEWRIGHT_DEVICE T& shared_at(unsigned address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// The same address. The compiler keeps it in a register, where it would otherwise work it out at
+/// each use from a slow special register.
+TILEWRIGHT_DEVICE int kept_address(const void* pointer) {
+  return from_lane(static_cast<int>(shared_address(pointer)), 0);
 }
 
 /// True in one lane of the warp, in a way that lets the compiler use uniform registers.
@@ -28,6 +40,18 @@ TILEWRIGHT_DEVICE void sync_at(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
+/// The same, and returns whether `condition` holds in any of them.
+template <int kThreads>
+TILEWRIGHT_DEVICE bool any_at(int id, bool condition) {
+  unsigned any = condition ? 1 : 0;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "+r"(any)
+      : "r"(id), "n"(kThreads)
+      : "memory");
+  return any != 0;
+}
+
 /// Counts towards that barrier without waiting.
 template <int kThreads>
 TILEWRIGHT_DEVICE void arrive_at(int id) {
@@ -46,6 +70,17 @@ class Barrier {
     __syncwarp();
     if (!elect_lane()) return;
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// By a whole warp, at this barrier in 0, 1 or 2 `blocks`: its own, and the other of its pair.
+  TILEWRIGHT_DEVICE void arrive_in(int blocks) {
+    __syncwarp();
+    if (lane_index() >= blocks) return;
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
+        "r"(cluster_block() ^ lane_index())
+        : "memory");
   }
 
   /// By one lane, which asks the copy engine for `bytes`.
@@ -99,6 +134,35 @@ class Ring {
  private:
   Barrier filled_[kSlots];
   Barrier emptied_[kSlots];
+};
+
+/// A place in a ring whose length is known only at run time.
+struct Cursor {
+  unsigned slot = 0;
+  unsigned lap = 0;
+
+  TILEWRIGHT_DEVICE void advance(unsigned slots) {
+    const bool wraps = slot + 1 == slots;
+    slot = wraps ? 0 : slot + 1;
+    lap += wraps ? 1 : 0;
+  }
+};
+
+/// The barriers of such a ring, of up to `kSlots`.
+template <int kSlots>
+struct CursorRing {
+  Barrier filled[kSlots];
+  Barrier emptied[kSlots];
+
+  /// By a whole warp.
+  TILEWRIGHT_DEVICE void initialize(int producer_warps, int consumer_warps) {
+    if (lane_index() >= kSlots) return;
+    filled[lane_index()].initialize(producer_warps);
+    emptied[lane_index()].initialize(consumer_warps);
+  }
+
+  TILEWRIGHT_DEVICE void wait_for_room(Cursor at) const { emptied[at.slot].wait(at.lap - 1); }
+  TILEWRIGHT_DEVICE void wait_for(Cursor at) const { filled[at.slot].wait(at.lap); }
 };
 
 }  // namespace tilewright::cuda

@@ -11,20 +11,44 @@ auto find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+/// `sizes` and `box` count elements of `type`.
+template <std::size_t kRank>
+std::optional<CUtensorMap> describe(void* data, CUtensorMapDataType type,
+                                    const std::array<std::uint64_t, kRank>& sizes,
+                                    const std::array<std::uint64_t, kRank - 1>& strides,
+                                    const std::array<unsigned, kRank>& box, bool is_swizzled) {
+  static const auto encode_map = find_encoder();
+  const std::array<unsigned, 4> steps = {1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult result =
+      encode_map(&map, type, kRank, data, sizes.data(), strides.data(), box.data(), steps.data(),
+                 CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 is_swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                 CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? std::optional(map) : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<CUtensorMap> describe_array(void* data, const std::array<std::uint64_t, 4>& sizes,
                                           const std::array<std::uint64_t, 3>& strides,
                                           int box_rows) {
-  static const auto encode_map = find_encoder();
-  const std::array<unsigned, 4> box = {kSlabBytes, static_cast<unsigned>(box_rows), 1, 1};
-  const std::array<unsigned, 4> steps = {1, 1, 1, 1};
-  CUtensorMap map;
-  const CUresult result = encode_map(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, sizes.size(), data, sizes.data(), strides.data(),
-      box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? std::optional(map) : std::nullopt;
+  return describe<4>(data, CU_TENSOR_MAP_DATA_TYPE_UINT8, sizes, strides,
+                     {kSlabBytes, static_cast<unsigned>(box_rows), 1, 1}, true);
+}
+
+std::optional<CUtensorMap> describe_matrix(void* data, int64_t rows, int64_t width, int64_t stride,
+                                           const Box& box) {
+  constexpr std::array kTypes = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                 CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
+  const unsigned shift = box.element_shift();
+  if (rows == 1) stride = round_up(width, kVectorBytes);
+  if (shift >= kTypes.size() || width % (1 << shift) != 0 || stride < width) return std::nullopt;
+  return describe<2>(data, kTypes.at(shift),
+                     {static_cast<std::uint64_t>(width >> shift), static_cast<std::uint64_t>(rows)},
+                     {static_cast<std::uint64_t>(stride)},
+                     {static_cast<unsigned>(box.bytes >> shift), static_cast<unsigned>(box.rows)},
+                     box.is_swizzled);
 }
 
 }  // namespace tilewright::cuda

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <array>
+#include <bit>
 #include <optional>
 
 #include "cuda/chunk.cuh"
@@ -36,6 +37,22 @@ std::optional<CUtensorMap> describe_array(void* data, const std::array<std::uint
                                           const std::array<std::uint64_t, 3>& strides,
                                           int box_rows);
 
+/// What one copy takes from a matrix of bytes. A box that is one slab wide may be swizzled.
+struct Box {
+  int64_t rows;
+  int64_t bytes;
+  bool is_swizzled = false;
+
+  /// A side has at most 256 elements, so wide boxes count their columns in 2, 4 or 8 bytes.
+  [[nodiscard]] int element_shift() const {
+    return std::bit_width<std::uint64_t>((bytes - 1) / 256);
+  }
+};
+
+/// The same for a matrix of `rows` rows of `width` bytes.
+std::optional<CUtensorMap> describe_matrix(void* data, int64_t rows, int64_t width, int64_t stride,
+                                           const Box& box);
+
 TILEWRIGHT_DEVICE void prefetch_map(const CUtensorMap& array) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&array));
 }
@@ -54,11 +71,50 @@ TILEWRIGHT_DEVICE void copy_box(void* target, const CUtensorMap& array, uint4 co
       : "memory");
 }
 
+/// The same from a matrix. `corner` is a column and a row.
+TILEWRIGHT_DEVICE void copy_box(void* target, const CUtensorMap& matrix, int2 corner,
+                                const Barrier& arrived, Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
+      "l"(&matrix), "r"(corner.x), "r"(corner.y), "r"(arrived.address()),
+      "l"(static_cast<std::uint64_t>(reuse))
+      : "memory");
+}
+
+/// To the same place in both blocks of a cluster, each of which counts it at its own barrier.
+TILEWRIGHT_DEVICE void copy_box_to_pair(void* target, const CUtensorMap& matrix, int2 corner,
+                                        const Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
+      "l"(&matrix), "r"(corner.x), "r"(corner.y), "r"(arrived.address()), "h"(std::uint16_t{3})
+      : "memory");
+}
+
+/// Into L2. That is where writes meet too, so it may come before `await_inputs`.
+TILEWRIGHT_DEVICE void prefetch_box(const CUtensorMap& matrix, int2 corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&matrix),
+               "r"(corner.x), "r"(corner.y));
+}
+
+/// Starts copying an aligned vector or word, with zeros after its first `present` bytes.
+template <class T>
+TILEWRIGHT_DEVICE void copy_part(T& target, const void* source, int present) {
+  if constexpr (sizeof(T) == kVectorBytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&target)),
+                 "l"(source), "r"(present)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&target)),
+                 "l"(source), "r"(present)
+                 : "memory");
+  }
+}
+
 /// Starts copying one vector, or zeros if there is no `source`.
 TILEWRIGHT_DEVICE void copy_vector(uint4& target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&target)),
-               "l"(source), "r"(source == nullptr ? 0 : kVectorBytes)
-               : "memory");
+  copy_part(target, source, source == nullptr ? 0 : kVectorBytes);
 }
 
 /// Waits for this thread's `copy_vector`s, and shows all its writes to the tensor cores.

@@ -4,6 +4,8 @@
 // its part of columns 8b to 8b + 7, as in mma.cuh.
 #pragma once
 
+#include <bit>
+
 #include "cuda/tma.cuh"
 
 namespace tilewright::cuda {
@@ -33,66 +35,85 @@ class TileOperand {
   int slab_stride_;
 };
 
-#define TILEWRIGHT_8_SUMS(i)                                                    \
-  "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3]), \
-      "+f"(sums[(i) + 4]), "+f"(sums[(i) + 5]), "+f"(sums[(i) + 6]), "+f"(sums[(i) + 7])
-#define TILEWRIGHT_32_SUMS(i)                                                    \
-  TILEWRIGHT_8_SUMS(i), TILEWRIGHT_8_SUMS((i) + 8), TILEWRIGHT_8_SUMS((i) + 16), \
-      TILEWRIGHT_8_SUMS((i) + 24)
-#define TILEWRIGHT_FIRST_32                                                     \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, " \
-  "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define TILEWRIGHT_NEXT_32                                                           \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+// clang-format off
+#define TILEWRIGHT_8_SUMS(c, i)                                           \
+  c(sums[i]), c(sums[(i) + 1]), c(sums[(i) + 2]), c(sums[(i) + 3]),       \
+  c(sums[(i) + 4]), c(sums[(i) + 5]), c(sums[(i) + 6]), c(sums[(i) + 7])
+#define TILEWRIGHT_16_SUMS(c, i) TILEWRIGHT_8_SUMS(c, i), TILEWRIGHT_8_SUMS(c, (i) + 8)
+#define TILEWRIGHT_32_SUMS(c, i) TILEWRIGHT_16_SUMS(c, i), TILEWRIGHT_16_SUMS(c, (i) + 16)
+#define TILEWRIGHT_64_SUMS(c, i) TILEWRIGHT_32_SUMS(c, i), TILEWRIGHT_32_SUMS(c, (i) + 32)
+#define TILEWRIGHT_128_SUMS(c, i) TILEWRIGHT_64_SUMS(c, i), TILEWRIGHT_64_SUMS(c, (i) + 64)
 
-// `after_32` and `after_64` are the operands that follow that many sums and `adds`.
-#define TILEWRIGHT_WGMMA_OF(types, flags, after_32, after_64, ...)                              \
-  if constexpr (kColumns == 64) {                                                               \
-    asm volatile(                                                                               \
-        "{ .reg .pred p; setp.ne.b32 p, %32, 0; wgmma.mma_async.sync.aligned.m64n64" types      \
-        " {" TILEWRIGHT_FIRST_32 "}, " after_32 ", p, 1, 1" flags "; }"                         \
-        : TILEWRIGHT_32_SUMS(0)                                                                 \
-        : "r"(adds ? 1 : 0), __VA_ARGS__);                                                      \
-  } else {                                                                                      \
-    asm volatile(                                                                               \
-        "{ .reg .pred p; setp.ne.b32 p, %64, 0; wgmma.mma_async.sync.aligned.m64n128" types     \
-        " {" TILEWRIGHT_FIRST_32 ", " TILEWRIGHT_NEXT_32 "}, " after_64 ", p, 1, 1" flags "; }" \
-        : TILEWRIGHT_32_SUMS(0), TILEWRIGHT_32_SUMS(32)                                         \
-        : "r"(adds ? 1 : 0), __VA_ARGS__);                                                      \
+#define TILEWRIGHT_DECADE(d) \
+  ", %" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9"
+#define TILEWRIGHT_8_NAMES "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TILEWRIGHT_16_NAMES TILEWRIGHT_8_NAMES ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TILEWRIGHT_32_NAMES TILEWRIGHT_16_NAMES ", %16, %17, %18, %19" TILEWRIGHT_DECADE(2) ", %30, %31"
+#define TILEWRIGHT_64_NAMES TILEWRIGHT_32_NAMES ", %32, %33, %34, %35, %36, %37, %38, %39" \
+  TILEWRIGHT_DECADE(4) TILEWRIGHT_DECADE(5) ", %60, %61, %62, %63"
+#define TILEWRIGHT_128_NAMES TILEWRIGHT_64_NAMES ", %64, %65, %66, %67, %68, %69"          \
+  TILEWRIGHT_DECADE(7) TILEWRIGHT_DECADE(8) TILEWRIGHT_DECADE(9) TILEWRIGHT_DECADE(10)     \
+  TILEWRIGHT_DECADE(11) ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+// The two places that `left` can be in, given the numbers of the operands after `adds`.
+#define TILEWRIGHT_IN_TILE(a, b, c, d, e) "%" #a ", %" #b
+#define TILEWRIGHT_IN_REGISTERS(a, b, c, d, e) "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e
+
+#define TILEWRIGHT_WGMMA_FOR(columns, count, operands, c, types, flags, ...)                     \
+  if constexpr (kColumns == (columns)) {                                                         \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #count ", 0;"                                \
+                 " wgmma.mma_async.sync.aligned.m64n" #columns types                             \
+                 " {" TILEWRIGHT_##count##_NAMES "}, " operands ", p" flags "; }"                \
+                 : TILEWRIGHT_##count##_SUMS(c, 0) : "r"(adds ? 1 : 0), __VA_ARGS__);            \
   }
+#define TILEWRIGHT_WGMMA_OF(place, ...)                                         \
+  TILEWRIGHT_WGMMA_FOR(16, 8, place(9, 10, 11, 12, 13), __VA_ARGS__)            \
+  TILEWRIGHT_WGMMA_FOR(32, 16, place(17, 18, 19, 20, 21), __VA_ARGS__)          \
+  TILEWRIGHT_WGMMA_FOR(64, 32, place(33, 34, 35, 36, 37), __VA_ARGS__)          \
+  TILEWRIGHT_WGMMA_FOR(128, 64, place(65, 66, 67, 68, 69), __VA_ARGS__)         \
+  TILEWRIGHT_WGMMA_FOR(256, 128, place(129, 130, 131, 132, 133), __VA_ARGS__)
 
 // Only 16-bit operands take `transposes`.
-#define TILEWRIGHT_WGMMA(transposes, ...)                             \
-  static_assert(kColumns == 64 || kColumns == 128);                   \
-  if constexpr (std::is_same_v<T, BFloat16>) {                        \
-    TILEWRIGHT_WGMMA_OF("k16.f32.bf16.bf16", transposes, __VA_ARGS__) \
-  } else if constexpr (std::is_same_v<T, Float16>) {                  \
-    TILEWRIGHT_WGMMA_OF("k16.f32.f16.f16", transposes, __VA_ARGS__)   \
-  } else {                                                            \
-    TILEWRIGHT_WGMMA_OF("k32.f32.e4m3.e4m3", "", __VA_ARGS__)         \
+#define TILEWRIGHT_WGMMA(place, transposes, ...)                                                 \
+  static_assert(kColumns >= 16 && kColumns <= 256 && std::has_single_bit(unsigned{kColumns}));   \
+  if constexpr (std::is_same_v<T, BFloat16>) {                                                   \
+    TILEWRIGHT_WGMMA_OF(place, "+f", "k16.f32.bf16.bf16", ", 1, 1" transposes, __VA_ARGS__)      \
+  } else if constexpr (std::is_same_v<T, Float16>) {                                             \
+    TILEWRIGHT_WGMMA_OF(place, "+f", "k16.f32.f16.f16", ", 1, 1" transposes, __VA_ARGS__)        \
+  } else if constexpr (std::is_same_v<T, Float8E4M3>) {                                          \
+    TILEWRIGHT_WGMMA_OF(place, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", __VA_ARGS__)                 \
+  } else {                                                                                       \
+    TILEWRIGHT_WGMMA_OF(place, "+r", "k32.s32.s8.s8", "", __VA_ARGS__)                           \
   }
+#define TILEWRIGHT_WGMMA_FROM_REGISTERS(transposes)                                              \
+  TILEWRIGHT_WGMMA(TILEWRIGHT_IN_REGISTERS, transposes, "r"(left[0]), "r"(left[1]), "r"(left[2]), \
+                   "r"(left[3]), "l"(right))
+
+template <class T>
+using SumOf = std::conditional_t<std::is_same_v<T, std::int8_t>, int, float>;
 
 /// Starts sums (+)= left · rightᵀ, with depth along the rows of both tiles.
 template <class T, int kColumns>
-TILEWRIGHT_DEVICE void group_multiply(float* sums, std::uint64_t left, std::uint64_t right,
+TILEWRIGHT_DEVICE void group_multiply(SumOf<T>* sums, std::uint64_t left, std::uint64_t right,
                                       bool adds) {
-  TILEWRIGHT_WGMMA(", 0, 0", "%33, %34", "%65, %66", "l"(left), "l"(right))
+  TILEWRIGHT_WGMMA(TILEWRIGHT_IN_TILE, ", 0, 0", "l"(left), "l"(right))
 }
 
-/// Starts sums (+)= left · right, with `left` in registers. Depth runs down a 16-bit tile; an fp8
-/// tile cannot be read that way, and must hold the transpose.
+/// The same, with `left` in registers.
 template <class T, int kColumns>
-TILEWRIGHT_DEVICE void group_multiply(float* sums, const unsigned* left, std::uint64_t right,
-                                      bool adds){
-    TILEWRIGHT_WGMMA(", 1", "{%33, %34, %35, %36}, %37", "{%65, %66, %67, %68}, %69", "r"(left[0]),
-                     "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right))}
-#undef TILEWRIGHT_WGMMA
-#undef TILEWRIGHT_WGMMA_OF
-#undef TILEWRIGHT_NEXT_32
-#undef TILEWRIGHT_FIRST_32
-#undef TILEWRIGHT_32_SUMS
-#undef TILEWRIGHT_8_SUMS
+TILEWRIGHT_DEVICE void group_multiply(SumOf<T>* sums, const unsigned* left, std::uint64_t right,
+                                      bool adds) {
+  TILEWRIGHT_WGMMA_FROM_REGISTERS(", 0")
+}
+
+/// Starts sums (+)= left · right. Depth runs down a 16-bit tile; an fp8 tile cannot be read that
+/// way, and must hold the transpose.
+template <class T, int kColumns>
+TILEWRIGHT_DEVICE void group_multiply_down(SumOf<T>* sums, const unsigned* left,
+                                           std::uint64_t right, bool adds) {
+  TILEWRIGHT_WGMMA_FROM_REGISTERS(", 1")
+}
+// clang-format on
 
 /// These two go around a batch of products.
 TILEWRIGHT_DEVICE void begin_products() {

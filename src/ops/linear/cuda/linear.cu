@@ -7,7 +7,7 @@
 #include "cuda/scratch.cuh"
 #include "ops/activation/cuda/activate_chunk.cuh"
 #include "ops/linear/cuda/copy_rows.cuh"
-#include "ops/linear/params.h"
+#include "ops/linear/cuda/epilogue.cuh"
 
 namespace tilewright::cuda {
 namespace {
@@ -23,26 +23,16 @@ struct FinishSums {
   int64_t first_row;
 
   TILEWRIGHT_DEVICE void operator()(int64_t line, int64_t piece) const {
-    const int64_t row = first_row + line;
+    const Epilogue& epilogue = params.epilogue;
     const int64_t column = piece * kCount;
-    const int64_t count = params.epilogue.width - column;
-    const auto plus = [](const Values<kCount>& values, const Rows& other, int64_t at_row,
-                         int64_t at_column, int64_t present) {
-      const auto terms = load_values<kCount>(other.at(at_row, at_column), other.dtype(), present);
-      return generate<kCount>([&](int i) { return values[i] + terms[i]; });
-    };
     const float* const own = static_cast<const float*>(sums.data) + line * sums.stride;
-    auto results = activate_chunk<kCount>(
-        column, params.epilogue.width, params.epilogue.activation,
-        [&](int64_t index, int64_t present) {
+    const auto results = activate_chunk<kCount>(
+        column, epilogue.width, epilogue.activation, [&](int64_t index, int64_t present) {
           const auto chunk = load_chunk<kCount>(own + index, present);
-          return params.epilogue.bias
-                     ? encode<float>(plus(decode(chunk), params.epilogue.bias, 0, index, present))
-                     : chunk;
+          if (!epilogue.bias) return chunk;
+          return encode<float>(plus_scaled(decode(chunk), 1.0F, epilogue.bias, 0, index, present));
         });
-    if (params.epilogue.residual)
-      results = plus(results, params.epilogue.residual, row, column, count);
-    store_values(params.epilogue.out.at(row, column), params.epilogue.out.dtype(), results, count);
+    store_results(epilogue, first_row + line, column, results, epilogue.width - column);
   }
 };
 

@@ -144,7 +144,7 @@ class PrefillConsumer {
     for (int key = 0; key < kKeys; key += kDepth) {
 #pragma unroll
       for (int channel = 0; channel < kWidth; channel += kColumns) {
-        group_multiply<Operand, kColumns>(
+        group_multiply_down<Operand, kColumns>(
             sums_ + channel / 2, weights_ + key / kDepth * 4,
             Layout::kFloat8 ? values.at(channel, key) : values.at(key, channel * sizeof(Operand)),
             adds || key > 0);

@@ -1,0 +1,104 @@
+// Products of a 16-bit x with a weight whose codes lanes can read straight into their fragments.
+#pragma once
+
+#include "ops/quantized_linear/cuda/product/converters.cuh"
+#include "ops/quantized_linear/cuda/product/direct_readers.cuh"
+#include "ops/quantized_linear/cuda/product/kernel.cuh"
+#include "ops/quantized_linear/cuda/product/layouts.cuh"
+
+namespace tilewright::cuda {
+
+/// For one family of `kDirectReaders`.
+template <class T, int kFamily>
+struct DirectEngine {
+  using Operand = T;
+  using Sum = float;
+  static constexpr int kFirstReader = kFamilyStarts[kFamily];
+  static constexpr int kLastReader = kFamilyStarts[kFamily + 1] - 1;
+  static constexpr int kBits = bits_of(kDirectReaders[kFirstReader].code);
+  static constexpr int kStageInputs = kSlabBytes * 8 / kBits;
+  static constexpr int kSlabs = kStageInputs / kWarpInputs;
+
+  template <int kTokens, int kSlotSlabs>
+  TILEWRIGHT_DEVICE static LaneChannels run(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
+                                            float (&sums)[kTokens / 2]) {
+    const StagedWeight& weight = feed.call().weight;
+    LaneChannels own{};
+    visit_reader(feed.call().reader, [&]<DirectReader kReader>() {
+      own = DirectLayout<kReader.format, bits_of(kReader.code)>::channels(feed.warp());
+    });
+    const StagedScaling<2> scaling(weight, tile.part_start(feed.part()), own.channels);
+    visit_reader(feed.call().reader,
+                 [&]<DirectReader kReader>() { multiply<kReader>(feed, tile, scaling, sums); });
+    return own;
+  }
+
+ private:
+  /// Each batch is decoded while the one before it multiplies. A turn of the loop starts with the
+  /// previous stage's last batch, so that no product is running when it ends: the registers of
+  /// such products would be set aside for every reader's loop at once.
+  template <DirectReader kReader, int kTokens, int kSlotSlabs>
+  TILEWRIGHT_DEVICE static void multiply(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
+                                         const StagedScaling<2>& scaling,
+                                         float (&sums)[kTokens / 2]) {
+    constexpr int kLast = kSlabs - 1;
+    constexpr bool kLoadsAhead = kTokens == 64 || kTokens == 128;  // They have registers to spare.
+    std::conditional_t<kBits == 4, NibbleConverter<T, kReader.code, kReader.period>,
+                       ByteConverter<T, kReader.code>>
+        converter(feed.call().weight, scaling);
+    Fragments batches[kSlabs] = {};
+#pragma unroll 1
+    for (int stage = tile.stages.begin; stage < tile.stages.end; ++stage) {
+      if (stage > tile.stages.begin) feed.multiply(sums, batches[kLast], kLast);
+      feed.wait_for_stage();
+      const StagedPart part = feed.stage();
+      const auto load = [&](int batch) {
+        DirectLayout<kReader.format, kBits>::template load<kReader.code == WeightCode::kE4M3>(
+            batches[batch], part.at[kCodes], batch * kWarpInputs, feed.warp());
+      };
+      load(0);
+      converter.begin_stage(part, stage * kStageInputs);
+#pragma unroll
+      for (int batch = 0; batch < kSlabs; ++batch) {
+        const bool takes_x = batch % kSlotSlabs == 0;
+        if (takes_x) feed.take_x();
+        converter.convert(batches[batch], batch);
+        if (batch < kLast) {
+          if (kLoadsAhead) load(batch + 1);
+          feed.multiply(sums, batches[batch], batch);
+          wait_for_products<1>();
+          if (!kLoadsAhead) load(batch + 1);
+        } else {
+          pin(batches[kLast]);
+          feed.leave_stage().arrive();
+          wait_for_products<0>();
+        }
+        if (takes_x) feed.release_previous_x();
+      }
+    }
+    if (!tile.stages.empty()) {
+      feed.multiply(sums, batches[kLast], kLast);
+      wait_for_products<0>();
+    }
+    pin(sums);
+    feed.release_x();
+  }
+
+  template <int kIndex = kFirstReader, class Function>
+  TILEWRIGHT_DEVICE static void visit_reader(int index, const Function& function) {
+    if constexpr (kIndex < kLastReader) {
+      if (index != kIndex) return visit_reader<kIndex + 1>(index, function);
+    }
+    function.template operator()<kDirectReaders[kIndex]>();
+  }
+};
+
+template <class T, int kFamily = 0>
+ProductKernels direct_family(int family) {
+  if constexpr (kFamily + 1 < kFamilies) {
+    if (family != kFamily) return direct_family<T, kFamily + 1>(family);
+  }
+  return kernels_of<DirectEngine<T, kFamily>, 16, 32, 64, 128, 256>();
+}
+
+}  // namespace tilewright::cuda
