@@ -108,18 +108,7 @@ struct RepackGroups {
   RepackWeightParams params;
 
   TILEWRIGHT_DEVICE void operator()(int64_t group, int64_t piece) const {
-    const WeightView& weight = params.weight;
-    const int channel = static_cast<int>(piece);
-    const int source = min(channel, static_cast<int>(weight.channels) - 1);
-    if (weight.scales) {
-      const std::byte* const from = weight.scales.at(weight.scales.locate(source), group);
-      std::byte* const to = params.scales_out.at(params.scales_out.locate(channel), group);
-      for (int byte = 0; byte < size_of(weight.scales.dtype); ++byte) to[byte] = from[byte];
-    }
-    if (weight.zeros) {
-      *params.zeros_out.at(params.zeros_out.locate(channel), group) = static_cast<std::byte>(
-          weight.zero + weight.zeros.field(weight.zeros.locate(source), group));
-    }
+    params.copy_groups(static_cast<int>(piece), {group, group + 1});
   }
 };
 
