@@ -7,6 +7,9 @@ PROMPT ?= Why is the sky blue?
 PINS ?=
 EXTRAS ?= test,lint
 
+# The environments then share compiled objects, though each has its own generated headers.
+export CCACHE_BASEDIR := $(CURDIR)
+
 BIN := $(VENV)/bin
 BUILD := build/$(notdir $(VENV))
 NATIVE := $(shell find include src tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
