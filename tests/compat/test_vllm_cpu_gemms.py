@@ -98,6 +98,14 @@ def test_w4a8(anywhere, method, format):
     assert_product_of_int8_x(out, experts[1], x, K, bias=bias)
 
 
+@pytest.mark.parametrize("group_size", [32, 128, 256])
+def test_packing_adds_at_most_5_percent(group_size):
+    weight = usual_weight("gptq.uint4", 64, 256, group_size, scales=torch.float16)
+    stored = [weight[name] for name in ("codes", "zeros", "scales")]
+    packed = layer.convert_weight_packed_scale_zp(*stored, 1)
+    assert sum(each.nbytes for each in packed) <= 1.05 * sum(each.nbytes for each in stored)
+
+
 @pytest.mark.parametrize("options", [{}, {"zeros": None}, {"groups": True}], ids=str)
 def test_cpu_gemm_wna16(anywhere, options):
     weight = usual_weight("wna16.uint4", N, K, 10, scales=torch.bfloat16, **options)
