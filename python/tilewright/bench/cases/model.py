@@ -9,10 +9,10 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from tilewright import accelerate
+from tilewright import accelerate, ops
 from tilewright.bench.case import Builders, Call, Case, Setup
 from tilewright.cli import DEFAULT_MODEL
-from tilewright.integrations.matrices import Weights
+from tilewright.integrations.matrices import Weights, quantize_weight
 
 _TEXT = (
     "A matrix is a rectangle of numbers. To multiply two of them, take each row of the first with "
@@ -53,6 +53,21 @@ def _model(setup: Setup, prompt_length: int, run: _Run, weights: Weights | None)
     return Case(ways, {"transformers": partial(run, stock, prompt)}, check)
 
 
+def _round_weights(model: Any, weights: Weights) -> None:
+    """Gives a stock model the values that `accelerate` would quantise its weights to."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            own = quantize_weight(module.weight, "int8" if module is model.lm_head else weights)
+            ops.dequantize_weight(
+                module.weight.data,
+                own.codes,
+                own.scales,
+                own.zeros,
+                code=own.code,
+                group_size=own.group_size,
+            )
+
+
 def _llama_8b(setup: Setup, prompt_length: int, run: _Run, weights: Weights | None) -> Case:
     """Llama 3 8B's shape, with random weights."""
     import transformers
@@ -66,14 +81,13 @@ def _llama_8b(setup: Setup, prompt_length: int, run: _Run, weights: Weights | No
     )
     stock = transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype).eval()
     ours = accelerate(copy.deepcopy(stock), weights)
+    if weights:  # So many random layers amplify the rounding of weights past any useful bound.
+        _round_weights(stock, weights)
     prompt = torch.randint(config.vocab_size, (1, prompt_length))
 
     def check() -> None:
         got, expected = (_prefill(model, prompt).logits.float() for model in (ours, stock))
-        if (
-            not (got - expected).norm()
-            < (_QUANTIZED_ERROR_LIMIT if weights else 0.2) * expected.norm()
-        ):
+        if not (got - expected).norm() < 0.2 * expected.norm():
             raise RuntimeError("our logits are far from stock's")
 
     ways: dict[str, Call] = {"accelerate": partial(run, ours, prompt)}
