@@ -63,7 +63,7 @@ Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
   const int64_t usual_panels = streaming ? memory_streams() : multiplier.block_panels;
   const int64_t panels =
       std::max(streaming ? shape.panels : std::min(shape.panels, kWidePanels), usual_panels);
-  slots = panels + 1;
+  slots = std::min(panels, ceil_div(shape.channels, kPanelWidth) + 1) + 1;
   const int64_t stream_limit = shape.streaming_depth > 0 ? shape.streaming_depth : depth;
   depth_block = even_block(depth, streaming ? stream_limit : depth_limit(shape, multiplier),
                            shape.depth_step);
