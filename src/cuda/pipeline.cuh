@@ -68,8 +68,18 @@ class Barrier {
   /// By a whole warp.
   TILEWRIGHT_DEVICE void arrive() {
     __syncwarp();
-    if (!elect_lane()) return;
+    if (elect_lane()) arrive_alone();
+  }
+
+  /// By one lane, which counts as a warp.
+  TILEWRIGHT_DEVICE void arrive_alone() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// Announces `bytes` from the copy engine. It is not an arrival.
+  TILEWRIGHT_DEVICE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
   }
 
   /// By a whole warp, at this barrier in 0, 1 or 2 `blocks`: its own, and the other of its pair.

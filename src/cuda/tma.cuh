@@ -98,23 +98,19 @@ TILEWRIGHT_DEVICE void prefetch_box(const CUtensorMap& matrix, int2 corner) {
                "r"(corner.x), "r"(corner.y));
 }
 
-/// Starts copying an aligned vector or word, with zeros after its first `present` bytes.
-template <class T>
-TILEWRIGHT_DEVICE void copy_part(T& target, const void* source, int present) {
-  if constexpr (sizeof(T) == kVectorBytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&target)),
-                 "l"(source), "r"(present)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&target)),
-                 "l"(source), "r"(present)
-                 : "memory");
-  }
-}
-
 /// Starts copying one vector, or zeros if there is no `source`.
 TILEWRIGHT_DEVICE void copy_vector(uint4& target, const void* source) {
-  copy_part(target, source, source == nullptr ? 0 : kVectorBytes);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&target)),
+               "l"(source), "r"(source == nullptr ? 0 : kVectorBytes)
+               : "memory");
+}
+
+/// The same for four bytes, which must be there.
+template <class Word>
+TILEWRIGHT_DEVICE void copy_word(Word& target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&target)),
+               "l"(source)
+               : "memory");
 }
 
 /// Waits for this thread's `copy_vector`s, and shows all its writes to the tensor cores.

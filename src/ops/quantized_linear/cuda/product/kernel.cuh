@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kProductThreads, blocks_together(kTokens))
   const int sharers = call.schedule.sharers;
   const int warp = warp_index();
   if (warp == 0) shared.x_ring.initialize(1, sharers * kConsumerWarps);
-  if (warp == 1) shared.stage_ring.initialize(1, kConsumerWarps);
+  if (warp == 1) shared.stage_ring.initialize(kWarp, kConsumerWarps);
   if (threadIdx.x == 2 * kWarp) shared.terms_ring.initialize(1, kConsumerWarps);
 
   fence_async_proxy();

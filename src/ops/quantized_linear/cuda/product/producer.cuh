@@ -59,8 +59,7 @@ class ProductProducer {
     const bool present = lane_index() < kWindowLanes && window;
     const bool by_engine = present && window.has_map;
     const unsigned by_hand = __ballot_sync(kAllLanes, present && !by_engine ? 1 : 0);
-    const int engine_bytes =
-        __reduce_add_sync(kAllLanes, by_engine ? window.rows * window.pitch : 0);
+    const int engine_bytes = window.rows * window.pitch;
     const int offset = kept_address(&dynamic_shared<std::byte>(call_.memory.stages)) +
                        window.offset + own_part() * window.bytes;
     const Reuse reuse =
@@ -79,6 +78,7 @@ class ProductProducer {
         shared_.stage_ring.wait_for_room(cursor);
         if (turn <= kWeightWarps) await_inputs();
         if (by_engine) {
+          filled.expect(engine_bytes);
           copy_box(&shared_at<std::byte>(target), window.map, window.box_corner(corner), filled,
                    reuse);
         }
@@ -94,8 +94,7 @@ class ProductProducer {
               lane_index(), kWarp);
         }
         if (by_hand != 0) filled.await_copies();
-        __syncwarp();
-        if (elect_lane()) filled.arrive_for(engine_bytes);
+        filled.arrive_alone();
       }
     });
   }
@@ -147,8 +146,7 @@ class ProductProducer {
                                                     call_.x_group_size * scales.group_stride;
 #pragma unroll 2
       for (int token = lane_index(); token < tile.tokens; token += kWarp) {
-        copy_part(row[token], column + (tile.first_token + token) * scales.row_stride,
-                  sizeof(float));
+        copy_word(row[token], column + (tile.first_token + token) * scales.row_stride);
       }
     }
   }

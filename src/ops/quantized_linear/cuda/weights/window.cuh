@@ -73,21 +73,21 @@ struct Window {
     return static_cast<int>(reinterpret_cast<std::uintptr_t>(address) % kVectorBytes);
   }
 
+  /// A vector, with zeros after its first `present` bytes. Only those are read.
   TILEWRIGHT_DEVICE static void copy_anywhere(int target, const std::byte* from, int present) {
-    if (present <= 0) {
-      shared_at<uint4>(target) = {};
-    } else if (phase_of(from) == 0) {
-      copy_part(shared_at<uint4>(target), from, min(present, kVectorBytes));
-    } else if (phase_of(from) % 4 == 0) {
+    if (present >= kVectorBytes && phase_of(from) == 0)
+      return copy_vector(shared_at<uint4>(target), from);
+#pragma unroll 1
+    for (int word = 0; word < kVectorBytes; word += 4) {
+      if (present >= word + 4 && phase_of(from) % 4 == 0) {
+        copy_word(shared_at<unsigned>(target + word), from + word);
+      } else {
+        unsigned bits = 0;
 #pragma unroll
-      for (int byte = 0; byte < kVectorBytes; byte += 4) {
-        copy_part(shared_at<unsigned>(target + byte), from + (byte < present ? byte : 0),
-                  min(max(present - byte, 0), 4));
-      }
-    } else {
-#pragma unroll 4
-      for (int byte = 0; byte < kVectorBytes; ++byte) {
-        shared_at<std::byte>(target + byte) = byte < present ? from[byte] : std::byte{};
+        for (int byte = 0; byte < 4; ++byte) {
+          if (word + byte < present) bits |= static_cast<unsigned>(from[word + byte]) << 8 * byte;
+        }
+        shared_at<unsigned>(target + word) = bits;
       }
     }
   }
