@@ -58,7 +58,7 @@ class ByteOperand {
     for (int first = first_input; first < first_input + kPieceInputs; first += kWarpInputs) {
       const int input = first + Decoder::run_start();
       int zeros[1] = {kMiddleCode};
-      if (!Float8<T>) scaling.zeros<true>(part, {scaling.group_of(part, input)}, zeros);
+      if (!Float8<T>) scaling.template zeros<true>(part, {scaling.group_of(part, input)}, zeros);
       const int lost = bits_of(view_.code) == 8 ? kMiddleCode : min(zeros[0], kMiddleCode);
       has_rest |= lost != zeros[0];
       if (term == 0) {
@@ -184,6 +184,7 @@ struct MaskingEngine {
   static constexpr int kSlabs = 1;
 
   template <int kTokens>
+  // NOLINTNEXTLINE(readability-function-cognitive-complexity): pieces, steps and groups nest.
   TILEWRIGHT_DEVICE static LaneChannels run(Feed<T, kTokens>& feed, const Tile& tile,
                                             float (&sums)[kTokens / 2]) {
     const StagedWeight& weight = feed.call().weight;
@@ -213,9 +214,11 @@ struct MaskingEngine {
           const int group = from_lane(own_group, __ffs(static_cast<int>(left)) - 1);
           const unsigned members = __ballot_sync(kAllLanes, own_group == group ? 1 : 0);
           left &= ~members;
+          // NOLINTBEGIN(readability-avoid-nested-conditional-operator)
           const Scaling scaling = !self_scaled ? table.at(group)
                                   : group == 0 ? halves[0]
                                                : halves[1];
+          // NOLINTEND(readability-avoid-nested-conditional-operator)
           add_group(feed, sums, step, codes, members, scaling);
         }
       }

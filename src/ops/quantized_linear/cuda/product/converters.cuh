@@ -89,8 +89,10 @@ class NibbleConverter {
     }
   }
 
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): it is one register.
   TILEWRIGHT_DEVICE static Pair value_of(unsigned nibbles, Pair zero) {
     if constexpr (kCode == WeightCode::kUInt4) {
+      // NOLINTNEXTLINE(performance-unnecessary-value-param)
       return __hsub2(bits_as<Pair>(masked(nibbles, kNibblePair, kAligner)), zero);
     } else {
       // e2m1's bits, at the low end of the exponent, are its value but for the bias.
@@ -169,6 +171,7 @@ class ByteConverter {
 
   StagedScaling<2> scaling_;
   unsigned flips_;
+  // NOLINTNEXTLINE(modernize-use-default-member-init): it depends on the weight.
   bool is_bare_;
   int zeros_[2] = {};
   Values<2> scales_{};

@@ -114,6 +114,7 @@ class TileFinisher {
         const int own = row + 2 * fragment_pair();
         const auto token_scales = decode(load_chunk<2>(terms_.token_scales + first + own));
         const auto values = generate<4>([&](int i) {
+          // NOLINTNEXTLINE(bugprone-integer-division): it is an index.
           return fmaf(static_cast<float>(sums[(first + row) / 2 + i]) * scales[i / 2],
                       token_scales[i % 2], biases[i / 2]);
         });

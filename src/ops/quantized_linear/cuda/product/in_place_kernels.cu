@@ -41,6 +41,7 @@ struct Int8Engine {
     wait_for_products<0>();
     pin(sums);
     feed.release_x();
+    // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): the loop has run.
     if (!tile.stages.empty()) previous->arrive();
     return LaneChannels::in_order(feed.warp());
   }

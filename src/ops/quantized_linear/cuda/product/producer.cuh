@@ -53,6 +53,7 @@ class ProductProducer {
     }
   }
 
+  // NOLINTNEXTLINE(readability-function-cognitive-complexity): the order of its steps matters.
   TILEWRIGHT_DEVICE void load_weight(int warp) {
     const StagedWeight& weight = call_.weight;
     const Window& window = own_window();

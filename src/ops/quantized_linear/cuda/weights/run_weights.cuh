@@ -58,9 +58,8 @@ class RunWeights {
   }
 
  private:
-  using Decoder = RunDecoder<kMet == Weights::kGgml      ? Codes::kGgml
-                             : kMet == Weights::kRegular ? Codes::kPlain
-                                                         : Codes::kAll>;
+  static constexpr Codes kUnlessGgml = kMet == Weights::kRegular ? Codes::kPlain : Codes::kAll;
+  using Decoder = RunDecoder<kMet == Weights::kGgml ? Codes::kGgml : kUnlessGgml>;
 
   [[nodiscard]] TILEWRIGHT_DEVICE bool is_self_scaled() const {
     return kMet == Weights::kGgml || (kMet == Weights::kAny && is_ggml(weight_.view.code));
@@ -102,15 +101,15 @@ class RunWeights {
     const float2 pair = decode_pair<Float8E4M3>(half_of(quad, index / 2));
     const float steps = __uint_as_float(__byte_perm(quad, kAligner, 0x7440 + index)) -
                         __uint_as_float(kAligner + scaling.zero);
-    return fmaf(is_float8 ? (index % 2 == 0 ? pair.x : pair.y) : steps, scaling.scale,
-                scaling.offset);
+    const float value = index % 2 == 0 ? pair.x : pair.y;
+    return fmaf(is_float8 ? value : steps, scaling.scale, scaling.offset);
   }
 
   [[nodiscard]] TILEWRIGHT_DEVICE Scaling staged(const StagedPart& part, int input) const {
     const StagedScaling<1>& scaling = decoder_.scaling();
     const int group[1] = {scaling.group_of(part, input)};
     int zeros[1];
-    scaling.zeros<true>(part, group, zeros);
+    scaling.template zeros<true>(part, group, zeros);
     return {scaling.scales(part, group)[0] * weight_.view.unit, scaling.offsets(part, group)[0],
             zeros[0]};
   }

@@ -41,6 +41,7 @@ class RunDecoder {
   [[nodiscard]] TILEWRIGHT_DEVICE const StagedScaling<1>& scaling() const { return scaling_; }
 
   /// The run from `input` on. ggml's blocks also fill in the scaling of its `halves`.
+  // NOLINTNEXTLINE(readability-function-cognitive-complexity): a line for each format.
   TILEWRIGHT_DEVICE Quads codes(const StagedPart& part, int input, Scaling (&halves)[2]) const {
     using enum WeightFormat;
     const WeightView& view = weight_.view;
@@ -207,6 +208,7 @@ class RunDecoder {
   }
 
   const StagedWeight& weight_;
+  // NOLINTNEXTLINE(modernize-use-default-member-init): it depends on the warp.
   int channel_;
   StagedScaling<1> scaling_;
 };

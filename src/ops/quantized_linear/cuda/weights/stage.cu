@@ -135,7 +135,8 @@ bool stage_table(StagedWeight& staged, Source source, GroupTable table, int64_t 
       packed ? kPartChannels * table.bits / 32 : groups_touched(kPartChannels, each);
   const int64_t period = packed ? kPartChannels : each;
   const int64_t step = packed ? units : 1;
-  const int64_t unit_stride = tiled ? table.tile_stride : all == 1 ? 0 : table.channel_stride;
+  const int64_t value_stride = all == 1 ? 0 : table.channel_stride;
+  const int64_t unit_stride = tiled ? table.tile_stride : value_stride;
   const int64_t unit_bytes = tiled ? each * size : size;
   const int64_t touched = groups == 1 ? 1 : groups_touched(staged.stage_inputs, group_size);
 
