@@ -110,6 +110,7 @@ TILEWRIGHT_INLINE void for_each_strip(const Unpacking& job, const Finish& finish
   constexpr int kInputsPerCode = Tiles::kLike == kMarlinSparse ? 2 : 1;
   constexpr Place kStep = Tiles::at(0, kStripInputs);
   constexpr Place kLast = Tiles::at(kPanelWidth - 1, kStripInputs - 1);
+  constexpr int kRowCount = Tiles::at(0, kStripInputs - 1).row + 1;
   constexpr int kBytes = kLast.bit / 32 * 4 + 4;
   const ByteRows codes = job.weight.codes;
   const int64_t inputs = job.inputs.size() / kInputsPerCode;
@@ -122,10 +123,10 @@ TILEWRIGHT_INLINE void for_each_strip(const Unpacking& job, const Finish& finish
     const std::byte* first = row + column;
     int64_t stride = codes.stride;
     ahead.advance(Tiles::kBits / 2);
-    alignas(U32) std::byte padded[kLast.row + 1][kBytes];
-    if (inputs - strip * kStripInputs <= kLast.row || column + kBytes > codes.width) [[unlikely]] {
+    alignas(U32) std::byte padded[kRowCount][kBytes];
+    if (inputs - strip * kStripInputs < kRowCount || column + kBytes > codes.width) [[unlikely]] {
       std::memset(padded, 0, sizeof(padded));
-      for (int64_t r = 0; r <= kLast.row && r < inputs - strip * kStripInputs; ++r) {
+      for (int64_t r = 0; r < kRowCount && r < inputs - strip * kStripInputs; ++r) {
         std::memcpy(padded[r], first + r * stride, std::min<int64_t>(kBytes, codes.width - column));
       }
       first = padded[0];
