@@ -33,12 +33,15 @@ struct ExpertsOptions {
   /// For a shard: expert i of the weights has id `first_expert + i`, and any other id adds nothing.
   /// -1 says that all experts are here, so that a larger id is an error.
   std::int64_t first_expert = -1;
+  Tensor residual;  ///< Shaped like `out`, of any float dtype. May be `out`.
 };
 
-/// out[t] = Σ_j route_weights[t, j] · down[e](activation(up[e](x[t]))), with e = ids[t, j].
+/// out[t] = Σ_j route_weights[t, j] · down[e](activation(up[e](x[t]))) + residual[t], with e =
+/// ids[t, j].
 ///
-/// x and out are `[tokens, k]`, and out may be x. ids are `[tokens, routes]`, and a negative one
-/// adds nothing. Absent `route_weights` are 1. The activation is rounded to x's dtype.
+/// x and out are `[tokens, k]`, and out, of any float dtype, may be x. ids are `[tokens, routes]`,
+/// and a negative one adds nothing. Absent `route_weights` are 1. The activation is rounded to x's
+/// dtype.
 TILEWRIGHT_API void mix_experts(const Tensor& out, const Tensor& x, const Tensor& ids,
                                 const Tensor& route_weights, const ExpertProjection& up,
                                 const ExpertProjection& down, const ExpertsOptions& options = {});

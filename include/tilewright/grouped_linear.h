@@ -27,8 +27,8 @@ struct GroupedLinearOptions {
   Tensor bias;      ///< `[matrices, n]`, of any float dtype.
   Tensor x_scales;  ///< These two are as for `quantized_linear`.
   std::int64_t x_group_size = 0;
-  Tensor
-      weight_sums;  ///< f32 `[matrices, n]`: what each sum of an int8 x loses, before `x_scales`.
+  /// f32 `[matrices, n]`: what each sum of an int8 x loses, before `x_scales`.
+  Tensor weight_sums;
   float product_scale = 1.0F;
   ActivationOptions activation;
   Tensor row_weights;  ///< A float for each row of `out`.
@@ -46,8 +46,7 @@ TILEWRIGHT_API void grouped_linear(const Tensor& out, const Tensor& x,
                                    const GroupedLinearOptions& options = {});
 
 /// out[i] += scale · (x[i] · shrink[id]ᵀ) · expand[id]ᵀ, for shrink `[adapters, rank, k]` and
-/// expand
-/// `[adapters, n, rank]` in x's dtype. The scaled inner product is rounded to that dtype.
+/// expand `[adapters, n, rank]` in x's dtype. The scaled inner product is rounded to that dtype.
 TILEWRIGHT_API void add_lora(const Tensor& out, const Tensor& x, const Tensor& shrink,
                              const Tensor& expand, const RowGroups& groups, float scale = 1.0F);
 

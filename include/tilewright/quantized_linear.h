@@ -13,7 +13,7 @@ namespace tilewright {
 enum class WeightFormat : std::uint8_t {
   kRows,          ///< Each channel's codes in a row, from the low bits up.
   kPacked,        ///< As `repack_weight` left them on this device. For memory only, not for files.
-  kColumns,       ///< The transpose of `kRows`, for 8-bit codes.
+  kColumns,       ///< The transpose of `kRows`, for floats and signed integers.
   kGptq,          ///< Each channel's codes down a column of words.
   kAwq,           ///< Each input's codes in a row of words, interleaved.
   kWna16,         ///< As `kColumns`, in strips of 16 channels, for 4-bit codes.
@@ -26,7 +26,9 @@ enum class WeightFormat : std::uint8_t {
 /// What a code means. From `kQ4_0` on they are ggml's blocks, which hold their own scales.
 // NOLINTBEGIN(readability-identifier-naming): ggml's spellings.
 enum class WeightCode : std::uint8_t {
+  kFloat,  ///< The weights themselves, as bf16, f16 or f32. Only in a stack of matrices.
   kInt8,
+  kInt4,  ///< Two's complement nibbles.
   kE4M3,
   kE2M1,
   kUInt2,

@@ -1,6 +1,7 @@
 #include "core/checks.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "core/overlap.h"
 
@@ -34,18 +35,13 @@ std::string device_text(const Device& device) {
   return device.kind == DeviceKind::kCpu ? "cpu" : text("cuda:", device.index);
 }
 
-std::string message(const char* op, const std::string& name, const std::string& expected,
-                    const std::string& got) {
-  return text(op, ": `", name, "` must ", expected, ", got ", got);
-}
-
 }  // namespace
 
 std::string shape_text(const Tensor& tensor) { return list_text(shape_of(tensor), "-1"); }
 
 template <class Exception>
 void Argument::fail(const std::string& expected, const std::string& got) const {
-  throw Exception(message(op_, name_, expected, got));
+  throw Exception(checks_.message(name_, expected, got));
 }
 
 const Argument& Argument::dtype(std::initializer_list<DType> allowed) const {
@@ -58,7 +54,12 @@ const Argument& Argument::dtype(std::initializer_list<DType> allowed) const {
 const Argument& Argument::shape(std::span<const int64_t> sizes) const {
   const auto matches = [](int64_t want, int64_t got) { return want == got || want == kAnySize; };
   if (!tensor_ || std::ranges::equal(sizes, shape_of(tensor_), matches)) return *this;
-  fail<ValueError>("have shape " + list_text(sizes, "any"), shape_text(tensor_));
+  const auto whole = [&](std::span<const int64_t> own) {
+    std::vector<int64_t> all(own.begin(), own.end());
+    if (checks_.whole_ != nullptr) all.insert(all.begin(), checks_.slices_);
+    return list_text(all, "any");
+  };
+  fail<ValueError>("have shape " + whole(sizes), whole(shape_of(tensor_)));
 }
 
 const Argument& Argument::shape_with_width(const Tensor& other, int64_t width) const {
@@ -92,9 +93,18 @@ const Argument& Argument::dense(int dims) const {
   return *this;
 }
 
+std::string Checks::message(const std::string& name, const std::string& expected,
+                            const std::string& got) const {
+  const auto is_named = [&](const Entry& entry) { return entry.name == prefix_ + name; };
+  const bool sliced =
+      whole_ != nullptr &&
+      std::ranges::any_of(std::span(whole_->entries_).first(whole_->count_), is_named);
+  return text(op_, ": `", sliced ? prefix_ : "", name, "` must ", expected, ", got ", got);
+}
+
 void Checks::fail(const std::string& name, const std::string& expected,
                   const std::string& got) const {
-  throw ValueError(message(op_, name, expected, got));
+  throw ValueError(message(name, expected, got));
 }
 
 void Checks::below(const char* name, const Tensor& tensor, int64_t limit) const {
@@ -127,9 +137,9 @@ Argument Checks::add(const char* name, const Tensor& tensor, bool written, bool 
     if (tensor.data == nullptr && tensor.numel() > 0) fail(name, "have memory", "a null pointer");
     entries_.at(count_++) = {.name = name, .tensor = &tensor, .written = written};
   } else if (required) {
-    throw TypeError(message(op_, name, "be a tensor", "none"));
+    throw TypeError(message(name, "be a tensor", "none"));
   }
-  return {op_, name, tensor};
+  return {*this, name, tensor};
 }
 
 void Checks::check_apart(const Entry& output, const Entry& other,

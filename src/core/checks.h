@@ -26,11 +26,13 @@ std::string text(const Parts&... parts) {
 /// "[2, 3]"
 std::string shape_text(const Tensor& tensor);
 
+class Checks;
+
 /// Requirements on one tensor, for chaining. An absent optional tensor meets them all.
 class Argument {
  public:
-  Argument(const char* op, const char* name, const Tensor& tensor)
-      : op_(op), name_(name), tensor_(tensor) {}
+  Argument(const Checks& checks, const char* name, const Tensor& tensor)
+      : checks_(checks), name_(name), tensor_(tensor) {}
 
   const Argument& dtype(std::initializer_list<DType> allowed) const;
   const Argument& dtype(DType required) const { return dtype({required}); }
@@ -60,7 +62,7 @@ class Argument {
   template <class Exception>
   [[noreturn, gnu::cold]] void fail(const std::string& expected, const std::string& got) const;
 
-  const char* op_;
+  const Checks& checks_;
   const char* name_;
   const Tensor& tensor_;
 };
@@ -69,6 +71,11 @@ class Argument {
 class Checks {
  public:
   explicit Checks(const char* op) : op_(op) {}
+
+  /// For the first of `count` slices of tensors that `whole` has, with `prefix` before their names.
+  /// Messages speak of the whole tensors. Only `whole` is finished.
+  Checks(const Checks& whole, const char* prefix, int64_t count)
+      : op_(whole.op_), whole_(&whole), prefix_(prefix), slices_(count) {}
 
   Argument input(const char* name, const Tensor& tensor) { return add(name, tensor, false, true); }
   Argument output(const char* name, const Tensor& tensor) { return add(name, tensor, true, true); }
@@ -110,18 +117,25 @@ class Checks {
   [[nodiscard]] Device finish(std::initializer_list<InPlace> allowed = {}) const;
 
  private:
+  friend class Argument;
+
   struct Entry {
     const char* name;
     const Tensor* tensor;
     bool written;
   };
 
+  [[nodiscard]] std::string message(const std::string& name, const std::string& expected,
+                                    const std::string& got) const;
   Argument add(const char* name, const Tensor& tensor, bool written, bool required);
   void check_apart(const Entry& output, const Entry& other,
                    std::initializer_list<InPlace> allowed) const;
 
   const char* op_;
-  std::array<Entry, 20> entries_{};
+  const Checks* whole_ = nullptr;
+  const char* prefix_ = "";
+  int64_t slices_ = 0;
+  std::array<Entry, 24> entries_{};
   int count_ = 0;
 };
 

@@ -61,6 +61,13 @@ class Rows {
     return row(index) + column * size_of(dtype_);
   }
 
+  /// The same rows, `bytes` further on.
+  [[nodiscard]] TILEWRIGHT_INLINE Rows moved(int64_t bytes) const {
+    Rows rows = *this;
+    rows.data_ += bytes;
+    return rows;
+  }
+
   /// The bytes from each row to the next, if that is one number.
   [[nodiscard]] std::optional<int64_t> even_stride() const {
     return last_ == 0 ? std::optional(stride_) : std::nullopt;
@@ -108,6 +115,9 @@ class List {
   [[nodiscard]] TILEWRIGHT_INLINE List part(Range range, int64_t offset) const {
     return {row(range.begin) + offset, dtype_, range.size(), stride_};
   }
+  [[nodiscard]] TILEWRIGHT_INLINE List moved(int64_t bytes) const {
+    return part({0, count_}, bytes);
+  }
 
  private:
   std::byte* data_ = nullptr;
@@ -142,6 +152,10 @@ class IntegerView {
     const int low = words[0];
     const int high = words[wide ? 1 : 0];
     return wide && high != low >> 31 ? std::numeric_limits<int>::max() : low;
+  }
+
+  [[nodiscard]] TILEWRIGHT_INLINE IntegerView moved(int64_t bytes) const {
+    return IntegerView(elements_.moved(bytes));
   }
 
   TILEWRIGHT_INLINE void set(int64_t index, int64_t value) const {

@@ -23,7 +23,7 @@ using NodeMask = std::array<std::uint64_t, kMaxNodes / 64>;
 
 std::string bind_memory(const Tensor& nodes) {
   const Checks checks("bind_memory");
-  Argument("bind_memory", "nodes", nodes).integer();
+  Argument(Checks("bind_memory"), "nodes", nodes).integer();
   checks.require(nodes.device.kind == DeviceKind::kCpu, "nodes", "be on the CPU", "a GPU");
   const IntegerGrid numbers(nodes);
   if (!numbers) return "";

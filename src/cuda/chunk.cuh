@@ -158,10 +158,6 @@ TILEWRIGHT_DEVICE auto whole_if(int64_t count) {
   }
 }
 
-template <class T>
-using BitsOf = std::conditional_t<sizeof(T) == 1, std::uint8_t,
-                                  std::conditional_t<sizeof(T) == 2, std::uint16_t, unsigned>>;
-
 template <int kCount, class T>
 TILEWRIGHT_DEVICE bool is_whole(const T* address, int64_t count) {
   return count >= kCount &&

@@ -50,6 +50,11 @@ using Float16 = _Float16;
 
 #endif
 
+/// The unsigned integer of the same size.
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 1, std::uint8_t,
+                                  std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>>;
+
 /// Calls `function.template operator()<T>()` with the type of a bf16, f16 or f32 `dtype`.
 TILEWRIGHT_ANY_CALLEE
 template <class Function>
@@ -63,6 +68,7 @@ TILEWRIGHT_HOST_DEVICE auto visit_float(DType dtype, const Function& function) {
 class Floats {
  public:
   Floats() = default;
+  TILEWRIGHT_INLINE explicit Floats(const List& elements) : elements_(elements) {}
   explicit Floats(const Tensor& tensor) : elements_(List::elements_of(tensor)) {}
 
   TILEWRIGHT_INLINE explicit operator bool() const { return count() > 0; }
@@ -78,6 +84,10 @@ class Floats {
   /// The element, or `absent` if the tensor was not given.
   [[nodiscard]] TILEWRIGHT_INLINE float value_or(int64_t index, float absent) const {
     return *this ? (*this)[index] : absent;
+  }
+
+  [[nodiscard]] TILEWRIGHT_INLINE Floats moved(int64_t bytes) const {
+    return Floats(elements_.moved(bytes));
   }
 
  private:

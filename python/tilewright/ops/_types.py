@@ -17,7 +17,9 @@ WeightFormat = Literal[
 """Where the codes of a quantised weight lie."""
 
 WeightCode = Literal[
+    "float",
     "int8",
+    "int4",
     "e4m3",
     "e2m1",
     "uint2",

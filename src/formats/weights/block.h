@@ -98,11 +98,18 @@ constexpr bool is_unsigned(WeightCode code) {
   return code >= WeightCode::kUInt2 && code <= WeightCode::kUInt8;
 }
 
-/// For plain codes, which are those that are not ggml's.
+/// For plain codes, which are those that are not ggml's. On a CPU, `kFloat` may also have 32.
 constexpr int bits_of(WeightCode code) {
+  if (code == WeightCode::kFloat) return 16;
   if (code == WeightCode::kUInt2) return 2;
   if (code == WeightCode::kUInt3) return 3;
-  return code == WeightCode::kUInt4 || code == WeightCode::kE2M1 ? 4 : 8;
+  return code == WeightCode::kUInt4 || code == WeightCode::kInt4 || code == WeightCode::kE2M1 ? 4
+                                                                                              : 8;
+}
+
+/// The bit to flip in a signed code, which makes it an unsigned one with that bit as its zero.
+constexpr unsigned sign_bit_of(WeightCode code) {
+  return code == WeightCode::kInt8 || code == WeightCode::kInt4 ? 1U << (bits_of(code) - 1) : 0;
 }
 
 /// The quads of e2m1 hold twice each value, which is an integer, plus this.
@@ -120,7 +127,7 @@ struct Block : BlockShape<kRunInputs, 4 * bits_of(kCode), 0, 0> {
       if constexpr (kCode == WeightCode::kE2M1) {
         return Reader::template look_up<kE2M1Doubled>(fields);
       } else {
-        return kCode == WeightCode::kInt8 ? fields ^ 0x80 * kEachByte : fields;
+        return fields ^ sign_bit_of(kCode) * kEachByte;
       }
     };
     return {quad_at};

@@ -8,6 +8,7 @@ namespace tilewright {
 
 inline constexpr int kMarlinChannels = 64;
 inline constexpr int kMarlinInputs = 16;
+inline constexpr int kAqlmInputs = 8;  ///< That one code stands for.
 
 /// A row of the codes' tensor, and a bit of that row.
 struct Place {

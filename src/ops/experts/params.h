@@ -9,6 +9,7 @@ struct MixExpertsParams {
   static constexpr const char* kName = "mix_experts";
   Rows out;
   Rows x;
+  Rows residual;
   IntegerGrid ids;
   Rows route_weights;  ///< Of one float each.
   int64_t routes;      ///< Of a token.

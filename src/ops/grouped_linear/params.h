@@ -16,7 +16,7 @@ struct GroupsView {
   int64_t matrices = 0;
 };
 
-/// The bytes from each matrix's tensor to the next one's.
+/// The bytes from each matrix's tensor to the next one's. They are 0 for an absent tensor.
 struct MatrixSteps {
   int64_t codes = 0;
   int64_t scales = 0;
@@ -33,6 +33,24 @@ struct MatrixSteps {
 struct StackedProduct {
   QuantizedLinearParams first;  ///< With the first matrix, and its bias and `weight_sums`.
   MatrixSteps steps;
+
+  [[nodiscard]] TILEWRIGHT_INLINE WeightView weight(int64_t matrix) const {
+    WeightView view = first.weight;
+    view.codes.data += matrix * steps.codes;
+    view.scales.data += matrix * steps.scales;
+    view.zeros.data += matrix * steps.zeros;
+    view.offsets.data += matrix * steps.offsets;
+    view.groups = view.groups.moved(matrix * steps.groups);
+    view.order = view.order.moved(matrix * steps.order);
+    view.global_scale = view.global_scale.moved(matrix * steps.global_scale);
+    return view;
+  }
+  [[nodiscard]] TILEWRIGHT_INLINE Rows bias(int64_t matrix) const {
+    return first.epilogue.bias.moved(matrix * steps.bias);
+  }
+  [[nodiscard]] TILEWRIGHT_INLINE List weight_sums(int64_t matrix) const {
+    return first.weight_sums.moved(matrix * steps.weight_sums);
+  }
 };
 
 struct GroupedLinearParams {

@@ -14,6 +14,7 @@ using enum WeightFormat;
 constexpr int64_t kMaxSize = int64_t{1} << 24;  // Kernels count channels and inputs in ints.
 
 bool holds_code(WeightFormat format, WeightCode code) {
+  if (code == kFloat || code == kInt4) return false;
   const bool whole = code == kUInt4 || code == kUInt8;
   switch (format) {
     case kRows:

@@ -76,6 +76,7 @@ struct WeightView {
   int64_t depth;
   WeightFormat format;
   WeightCode code;
+  DType float_dtype;  ///< Of `WeightCode::kFloat`.
   ByteRows codes;
   /// The positions of `kMarlinSparse`, or the codebooks of `kAqlm`, one in each row.
   ByteRows table;
@@ -87,7 +88,7 @@ struct WeightView {
   int64_t group_size;  ///< At least 1. It has no meaning with `groups`.
   int64_t group_count;
   /// Added to each of `zeros`, or the zero of every group, for the quads that decoders give. It is
-  /// 128 for int8 and QQQ, and 0 for e4m3 and AQLM. ggml's blocks have their own.
+  /// 128 for int8 and QQQ, 8 for int4, and 0 for floats and AQLM. ggml's blocks have their own.
   int zero;
   float unit;  ///< What one step of such a quad is worth, before the scales: ½ for e2m1.
   Integers groups;
@@ -96,7 +97,7 @@ struct WeightView {
 
   /// Whether the quads are integers.
   [[nodiscard]] TILEWRIGHT_INLINE bool is_integer() const {
-    return code != WeightCode::kE4M3 && format != WeightFormat::kAqlm;
+    return code != WeightCode::kE4M3 && code != WeightCode::kFloat && format != WeightFormat::kAqlm;
   }
 
   /// Whether some channel's scale or zero changes along its inputs.

@@ -6,9 +6,6 @@
 
 namespace tilewright {
 
-/// The inputs that one AQLM code stands for.
-inline constexpr int64_t kAqlmInputs = 8;
-
 /// The channels and inputs of a matrix.
 struct WeightShape {
   int64_t channels;

@@ -6,8 +6,6 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
-constexpr int kCodebookInputs = 8;
-
 /// One group's constants, for one vector of channels.
 struct Dequantizer {
   F32 scale;
@@ -100,15 +98,15 @@ template <class T, class Code>
 [[gnu::flatten]] void sum_codebooks(T* target, const Code* codes, int64_t count,
                                     const ByteRows books) {
   constexpr int kBooks = 2 / sizeof(Code);
-  constexpr int kCodes = kLanes / kCodebookInputs;
+  constexpr int kCodes = kLanes / kAqlmInputs;
   const auto sum = [&](int64_t first, int64_t last) {
     const auto entries = [&](int book) {
       const auto at = [&](int64_t index) {
-        return books.row(book) + codes[index * kBooks + book] * (2 * kCodebookInputs);
+        return books.row(book) + codes[index * kBooks + book] * (2 * kAqlmInputs);
       };
       return from_float16(load_eight_halves_each(at(first), at(last)));
     };
-    store(target + first * kCodebookInputs,
+    store(target + first * kAqlmInputs,
           kBooks == 1 ? entries(0) : entries(0) + entries(kBooks - 1));
   };
   int64_t index = 0;
@@ -165,9 +163,9 @@ Unpacked PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range i
 void PanelDecoder::look_up_codebooks(std::byte* target, const OpenPanel& panel, Range inputs,
                                      int worker) const {
   const WeightView& weight = reader_.view();
-  const int64_t count = inputs.size() / kCodebookInputs;
-  const int64_t offset = inputs.begin / kCodebookInputs * 2;
-  const bool one_book = weight.table.width > int64_t{256} * kCodebookInputs * 2;
+  const int64_t count = inputs.size() / kAqlmInputs;
+  const int64_t offset = inputs.begin / kAqlmInputs * 2;
+  const bool one_book = weight.table.width > int64_t{256} * kAqlmInputs * 2;
   ChannelRows rows = rows_of_panel(weight, panel.index, offset);
   std::byte* row = scratch_[worker];
   Prefetcher ahead = reader_.ahead_of(panel, inputs);

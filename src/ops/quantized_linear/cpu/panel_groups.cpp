@@ -13,10 +13,6 @@ struct E8M0 {
 };
 
 template <class T>
-using BitsOf = std::conditional_t<sizeof(T) == 1, std::uint8_t,
-                                  std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>>;
-
-template <class T>
 TILEWRIGHT_INLINE F32 value_of(U32 bits) {
   if constexpr (std::is_same_v<T, BFloat16>) return F32(bits << 16);
   if constexpr (std::is_same_v<T, Float16>) return QuadLanes::from_half(bits);

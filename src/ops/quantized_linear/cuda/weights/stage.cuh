@@ -12,7 +12,6 @@ inline constexpr int kWarpChannels = kPartChannels / kGroupWarps;
 inline constexpr int kPieceInputs = 128;            ///< A stage has one or two pieces.
 inline constexpr int kWarpInputs = 2 * kRunInputs;  ///< That a warp decodes at a time.
 inline constexpr int kHalfRun = kRunInputs / 2;
-inline constexpr int kAqlmInputs = 8;
 inline constexpr int kAqlmBookBytes = 256 * kVectorBytes;  ///< If there are two.
 
 /// The tensors of a weight. `kTable` is 2:4's positions or QQQ's group scales.
