@@ -21,6 +21,8 @@ CONTIGUOUS = {
     "quantized_linear": {"bias"},
     "rms_norm": {"weight", "bias"},
     "rms_norm_quantize": {"weight", "bias"},
+    "route_tokens": {"bias"},
+    "unsort_routes": {"total"},
 }
 _WIDTH, _HEADS, _HEAD_SIZE, _PAGE_SIZE = 528, 6, 88, 16
 
@@ -88,6 +90,10 @@ def _quantized_weight(channels):
     }
 
 
+def _permuted(rows):
+    return {"x": _floats(rows, _WIDTH), "order": torch.randperm(2 * rows) - 1, "routes": 2}
+
+
 _EXAMPLES = {
     "activate": lambda rows: {
         "out": _floats(rows, _WIDTH),
@@ -107,6 +113,12 @@ _EXAMPLES = {
         "repetition": torch.rand(rows) + 1,
         "frequency": torch.rand(rows),
         "presence": torch.rand(rows),
+    },
+    "combine_routes": lambda rows: {
+        "out": _floats(rows, _WIDTH),
+        "rows": _floats(30, _WIDTH),
+        "positions": torch.randint(-1, 30, (rows, 3)),
+        "weights": torch.rand(rows, 3),
     },
     "dequantize": lambda rows: {
         "out": _floats(rows, _WIDTH),
@@ -168,6 +180,15 @@ _EXAMPLES = {
         "sinks": torch.randn(_HEADS),
         "log_sum_exp": torch.randn(rows, _HEADS),
     },
+    "permute_quantize": lambda rows: {
+        "out": _codes(2 * rows),
+        **_permuted(rows),
+        **_groups(2 * rows),
+        "factors": torch.rand(4, _WIDTH),
+        "ids": torch.randint(3, 7, (rows, 2)),
+        "first_expert": 3,
+    },
+    "permute_rows": lambda rows: {"out": _floats(2 * rows, _WIDTH), **_permuted(rows)},
     "quantize": lambda rows: {
         "out": _codes(rows),
         "x": _floats(rows, _WIDTH),
@@ -221,13 +242,45 @@ _EXAMPLES = {
         "inverse": True,
         "position_offsets": 2 - torch.arange(rows) % 3,
     },
+    "route_tokens": lambda rows: {
+        "weights": torch.rand(rows, 6),
+        "ids": torch.full((rows, 6), -5),
+        "logits": _floats(rows, 72),
+        "scoring": "sigmoid",
+        "bias": torch.rand(72) / 4,
+        "groups": 6,
+        "kept_groups": 3,
+        "group_top": 2,
+        "renormalize": True,
+        "eps": 0.125,
+        "scale": 2.5,
+        "scores": torch.rand(rows, 72),
+    },
     "sample": lambda rows: {
         "tokens": torch.full((rows,), -5),
         "seeds": torch.randint(2**40, (rows,)),
         "steps": torch.arange(rows),
         **_filters(rows),
     },
+    "sort_routes": lambda rows: {
+        "order": torch.full((3 * rows + 21,), -5),
+        "ids": torch.randint(-1, 7, (rows, 3)),
+        "experts": 7,
+        "block_size": 4,
+        "positions": torch.full((rows, 3), -5),
+        "ends": torch.zeros(7, dtype=torch.int32),
+        "counts": torch.zeros(7, dtype=torch.int64),
+        "active": torch.zeros(7, 2, dtype=torch.int64),
+        "block_experts": torch.full((rows + 6,), -5),
+    },
     "store_latent": lambda rows: _latent_cache(rows) | _latent_planes(rows),
+    "unsort_routes": lambda rows: {
+        "ids": torch.full((rows, 3), -5),
+        "order": torch.randperm(4 * rows),
+        "block_experts": torch.randint(7, (rows,)),
+        "total": torch.tensor([4 * rows]),
+        "block_size": 4,
+    },
     "write_latent_cache": lambda rows: {**_latent_cache(rows), "key": _floats(rows, 512)},
     "write_kv_cache": lambda rows: {
         **_caches(max(rows, 1)),

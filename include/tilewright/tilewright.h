@@ -10,5 +10,6 @@
 #include "tilewright/quantize.h"
 #include "tilewright/quantized_linear.h"
 #include "tilewright/rotary.h"
+#include "tilewright/routing.h"
 #include "tilewright/runtime.h"
 #include "tilewright/sampling.h"

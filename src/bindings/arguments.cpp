@@ -64,6 +64,11 @@ std::span<const std::string_view> spellings(Layout /*tag*/) {
   return kNames;
 }
 
+std::span<const std::string_view> spellings(Scoring /*tag*/) {
+  static constexpr std::array kNames = {"softmax"sv, "sigmoid"sv};
+  return kNames;
+}
+
 std::span<const std::string_view> spellings(Formula /*tag*/) {
   static constexpr std::array kNames = {"reciprocal"sv, "divide"sv, "ratio"sv};
   return kNames;

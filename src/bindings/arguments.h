@@ -17,6 +17,7 @@ std::span<const std::string_view> spellings(Activation /*tag*/);
 std::span<const std::string_view> spellings(Gate /*tag*/);
 std::span<const std::string_view> spellings(Layout /*tag*/);
 std::span<const std::string_view> spellings(Formula /*tag*/);
+std::span<const std::string_view> spellings(Scoring /*tag*/);
 std::span<const std::string_view> spellings(WeightFormat /*tag*/);
 std::span<const std::string_view> spellings(WeightCode /*tag*/);
 std::span<const std::string_view> spellings(Isa /*tag*/);

@@ -14,19 +14,37 @@ from tilewright.ops._norm import rms_norm
 from tilewright.ops._quantize import activate_quantize, dequantize, quantize, rms_norm_quantize
 from tilewright.ops._quantized_linear import dequantize_weight, quantized_linear, repack_weight
 from tilewright.ops._rotary import rotary
+from tilewright.ops._routing import (
+    combine_routes,
+    permute_quantize,
+    permute_rows,
+    route_tokens,
+    sort_routes,
+    unsort_routes,
+)
 from tilewright.ops._sampling import apply_penalties, filter_logits, sample
-from tilewright.ops._types import Activation, Formula, Gate, Layout, WeightCode, WeightFormat
+from tilewright.ops._types import (
+    Activation,
+    Formula,
+    Gate,
+    Layout,
+    Scoring,
+    WeightCode,
+    WeightFormat,
+)
 
 __all__ = [
     "Activation",
     "Formula",
     "Gate",
     "Layout",
+    "Scoring",
     "WeightCode",
     "WeightFormat",
     "activate",
     "activate_quantize",
     "apply_penalties",
+    "combine_routes",
     "dequantize",
     "dequantize_weight",
     "filter_logits",
@@ -36,6 +54,8 @@ __all__ = [
     "map_slots",
     "pack_weight",
     "paged_attention",
+    "permute_quantize",
+    "permute_rows",
     "quantize",
     "quantize_latent",
     "quantized_linear",
@@ -43,8 +63,11 @@ __all__ = [
     "rms_norm",
     "rms_norm_quantize",
     "rotary",
+    "route_tokens",
     "sample",
+    "sort_routes",
     "store_latent",
+    "unsort_routes",
     "write_kv_cache",
     "write_latent_cache",
 ]

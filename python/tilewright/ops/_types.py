@@ -11,6 +11,9 @@ Layout = Literal["rows", "packed"]
 Formula = Literal["reciprocal", "divide", "ratio"]
 """A code is round(x · (1/scale) + zero), round(x / scale) + zero or round(x · (largest / amax))."""
 
+Scoring = Literal["softmax", "sigmoid"]
+"""How a token's logits become the scores of the experts."""
+
 WeightFormat = Literal[
     "rows", "packed", "columns", "gptq", "awq", "wna16", "marlin", "marlin_sparse", "qqq", "aqlm"
 ]

@@ -2,10 +2,9 @@
 
 #include <cmath>
 
-#include "core/checks.h"
 #include "ops/activation/params.h"
 #include "ops/launch.h"
-#include "ops/quantize/params.h"
+#include "ops/quantize/checks.h"
 
 namespace tilewright {
 namespace {
@@ -64,7 +63,8 @@ std::pair<float, float> range_of(DType codes) {
   return codes == DType::kInt8 ? std::pair(-128.0F, 127.0F) : std::pair(0.0F, 15.0F);
 }
 
-/// For `width` values in each row of `x`.
+}  // namespace
+
 Quantizer check_quantizer(Checks& checks, const Tensor& out, const Tensor& x, int64_t width,
                           const Tensor& scales, const QuantizeOptions& options) {
   checks.output("out", out)
@@ -105,8 +105,6 @@ void require_one_pass(const Checks& checks, const Quantizer& quantizer) {
   checks.require(quantizer.scaling != Scaling::kPerTensor || !quantizer.out.rows, "scales",
                  "be static, or have a row for each row of `x`", "one element");
 }
-
-}  // namespace
 
 void quantize(const Tensor& out, const Tensor& x, const Tensor& scales,
               const QuantizeOptions& options) {
