@@ -14,10 +14,12 @@ BIN := $(VENV)/bin
 BUILD := build/$(notdir $(VENV))
 NATIVE := $(shell find include src tests/cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo test test-gpu test-vllm lint format
+.PHONY: install demo test test-gpu test-vllm lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/tilewright generate "$(PROMPT)"
+
+install: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure

@@ -6,21 +6,28 @@ cd "$(dirname "$0")/.."
 cmake -S . -B build/tidy -G Ninja --log-level=ERROR -DTILEWRIGHT_CUDA=OFF -DTILEWRIGHT_PYTHON=ON \
   -DTILEWRIGHT_TESTING=ON -DPython_EXECUTABLE="$(command -v python)" >/dev/null
 
-# Kernels are checked at avx2 and avx512_bf16. What avx512 adds, its multipliers cover.
+# The static analyser takes most of the time. An op's kernels are one source for all levels, so it
+# walks them at avx512_bf16 alone, and the other checks see avx2 too. What avx512 adds, src/cpu has.
 python - <<'END'
 import json, pathlib
-path = pathlib.Path("build/tidy/compile_commands.json")
-commands = json.loads(path.read_text())
-repeats = lambda each: "avx512.dir" in each["output"] and "/multiply/" not in each["file"]
-path.write_text(json.dumps([each for each in commands if not repeats(each)]))
+commands = json.loads(pathlib.Path("build/tidy/compile_commands.json").read_text())
+at = lambda level, each: f"{level}.dir" in each["output"] and "/src/ops/" in each["file"]
+for name, chosen in {
+    "all": [each for each in commands if not at("avx2", each) and not at("avx512", each)],
+    "avx2": [each for each in commands if at("avx2", each)],
+}.items():
+    (folder := pathlib.Path("build/tidy", name)).mkdir(exist_ok=True)
+    (folder / "compile_commands.json").write_text(json.dumps(chosen))
 END
 
 tidy() { xargs -P "$(nproc)" -I{} clang-tidy --quiet {} "$@"; }
 
 # omp.h comes from GCC, and uses a form of an attribute that Clang lacks.
-find src tests/cpp -name '*.cpp' | tidy -p build/tidy \
-  --extra-arg=-Wno-unknown-warning-option --extra-arg='-D__malloc__(...)=__malloc__' \
-  --extra-arg="-idirafter$(g++ -print-file-name=include)"
+as_gcc=(--extra-arg=-Wno-unknown-warning-option --extra-arg='-D__malloc__(...)=__malloc__'
+  --extra-arg="-idirafter$(g++ -print-file-name=include)")
+find src tests/cpp -name '*.cpp' | tidy -p build/tidy/all "${as_gcc[@]}"
+grep -rl --include='*.cpp' TILEWRIGHT_LEVEL src/ops |
+  tidy -p build/tidy/avx2 --checks='-clang-analyzer-*' "${as_gcc[@]}"
 
 if nvcc=$(command -v nvcc); then
   toolkit=$(dirname "$(dirname "$(realpath "$nvcc")")")
