@@ -2,7 +2,9 @@
 
 #include "tilewright/activation.h"
 #include "tilewright/attention.h"
+#include "tilewright/experts.h"
 #include "tilewright/gather.h"
+#include "tilewright/grouped_linear.h"
 #include "tilewright/kv_cache.h"
 #include "tilewright/latent_cache.h"
 #include "tilewright/linear.h"

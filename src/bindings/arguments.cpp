@@ -78,6 +78,11 @@ std::span<const std::string_view> spellings(WeightFormat /*tag*/) { return kWeig
 
 std::span<const std::string_view> spellings(WeightCode /*tag*/) { return kWeightCodeNames; }
 
+std::span<const std::string_view> spellings(InputCode /*tag*/) {
+  static constexpr std::array kNames = {"none"sv, "int8"sv, "e4m3"sv};
+  return kNames;
+}
+
 std::span<const std::string_view> spellings(Isa /*tag*/) {
   static const std::array names = {name_of(Isa::kAmxEmulated), name_of(Isa::kAvx2),
                                    name_of(Isa::kAvx512), name_of(Isa::kAvx512Bf16),

@@ -20,6 +20,7 @@ std::span<const std::string_view> spellings(Formula /*tag*/);
 std::span<const std::string_view> spellings(Scoring /*tag*/);
 std::span<const std::string_view> spellings(WeightFormat /*tag*/);
 std::span<const std::string_view> spellings(WeightCode /*tag*/);
+std::span<const std::string_view> spellings(InputCode /*tag*/);
 std::span<const std::string_view> spellings(Isa /*tag*/);
 
 /// One value of a call. It converts to whichever type the parameter or option has, or throws a

@@ -55,6 +55,12 @@ inline void copy_operand(std::byte* target, DType operand, const std::byte* sour
             std::byte{});
 }
 
+inline void scale(float* values, int64_t count, float factor) {
+  vectorize<kLanes>(count, [&](int64_t i, auto lanes) {
+    store(values + i, load(values + i, lanes) * factor, lanes);
+  });
+}
+
 inline void fill(float* target, int64_t count, float value) {
   vectorize<kLanes>(count, [&](int64_t i, auto lanes) { store(target + i, splat(value), lanes); });
 }

@@ -6,7 +6,9 @@ or `TypeError` before anything is written.
 
 from tilewright.ops._activation import activate
 from tilewright.ops._attention import paged_attention
+from tilewright.ops._experts import mix_experts
 from tilewright.ops._gather import gather_columns
+from tilewright.ops._grouped_linear import add_lora, grouped_linear
 from tilewright.ops._kv_cache import map_slots, write_kv_cache
 from tilewright.ops._latent_cache import quantize_latent, store_latent, write_latent_cache
 from tilewright.ops._linear import gather_packed_rows, linear, pack_weight
@@ -27,6 +29,7 @@ from tilewright.ops._types import (
     Activation,
     Formula,
     Gate,
+    InputCode,
     Layout,
     Scoring,
     WeightCode,
@@ -37,12 +40,14 @@ __all__ = [
     "Activation",
     "Formula",
     "Gate",
+    "InputCode",
     "Layout",
     "Scoring",
     "WeightCode",
     "WeightFormat",
     "activate",
     "activate_quantize",
+    "add_lora",
     "apply_penalties",
     "combine_routes",
     "dequantize",
@@ -50,8 +55,10 @@ __all__ = [
     "filter_logits",
     "gather_columns",
     "gather_packed_rows",
+    "grouped_linear",
     "linear",
     "map_slots",
+    "mix_experts",
     "pack_weight",
     "paged_attention",
     "permute_quantize",

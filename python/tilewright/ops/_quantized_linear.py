@@ -95,5 +95,5 @@ def repack_weight(
 
     With `order`, input i of `out` is input `order[i]` of `codes`. `scales_out`, in the dtype of
     `scales`, and the uint8 `zeros_out` are `[⌈n/32⌉, groups, 32]`: what "packed" reads fastest.
-    `group_size` has no effect.
+    `group_size` has no effect. All tensors may be stacks, with one more dimension in front.
     """

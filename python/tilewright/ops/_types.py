@@ -14,6 +14,9 @@ Formula = Literal["reciprocal", "divide", "ratio"]
 Scoring = Literal["softmax", "sigmoid"]
 """How a token's logits become the scores of the experts."""
 
+InputCode = Literal["none", "int8", "e4m3"]
+"""What the input of each of an expert's projections is quantised to."""
+
 WeightFormat = Literal[
     "rows", "packed", "columns", "gptq", "awq", "wna16", "marlin", "marlin_sparse", "qqq", "aqlm"
 ]

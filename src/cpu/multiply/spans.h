@@ -6,8 +6,6 @@
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
-inline constexpr int kPanelParts = kPanelWidth / kLanes;
-
 template <int kRows, int kColumns, class Visit>
 TILEWRIGHT_INLINE void for_each_cell(const Visit& visit) {
   TILEWRIGHT_UNROLL

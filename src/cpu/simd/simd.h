@@ -7,6 +7,8 @@
 
 #include <cstring>
 
+#include "cpu/panel.h"
+
 #ifdef __AVX512F__
 #include "cpu/simd/avx512.h"
 #else
@@ -16,6 +18,7 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
 inline constexpr int kPairLanes = 2 * kLanes;
+inline constexpr int kPanelParts = kPanelWidth / kLanes;  ///< The vectors in a panel's line.
 
 TILEWRIGHT_INLINE F32 abs(F32 values) { return F32(I32(values) & 0x7FFFFFFF); }
 

@@ -5,6 +5,7 @@
 #include "ops/activation/params.h"
 #include "ops/launch.h"
 #include "ops/quantize/checks.h"
+#include "ops/quantize/code_range.h"
 
 namespace tilewright {
 namespace {
@@ -55,14 +56,6 @@ Codes check_groups(Checks& checks, const Tensor& codes, int64_t width, const Ten
   return view;
 }
 
-std::pair<float, float> range_of(DType codes) {
-  constexpr float kE4M3 = decode_float8<Float8E4M3>(Float8E4M3::kMaxCode);
-  constexpr float kE5M2 = decode_float8<Float8E5M2>(Float8E5M2::kMaxCode);
-  if (codes == DType::kFloat8E4M3) return {-kE4M3, kE4M3};
-  if (codes == DType::kFloat8E5M2) return {-kE5M2, kE5M2};
-  return codes == DType::kInt8 ? std::pair(-128.0F, 127.0F) : std::pair(0.0F, 15.0F);
-}
-
 }  // namespace
 
 Quantizer check_quantizer(Checks& checks, const Tensor& out, const Tensor& x, int64_t width,
@@ -91,7 +84,7 @@ Quantizer check_quantizer(Checks& checks, const Tensor& out, const Tensor& x, in
                  "formula",
                  "be reciprocal or divide, except for dynamic f32 scales of rows without `zeros`",
                  "ratio");
-  const auto [lowest, highest] = range_of(out.dtype);
+  const auto [lowest, highest] = code_range(out.dtype);
   return {.out = codes,
           .scaling = scaling,
           .formula = options.formula,

@@ -14,7 +14,8 @@ using enum WeightFormat;
 constexpr int64_t kMaxSize = int64_t{1} << 24;  // Kernels count channels and inputs in ints.
 
 bool holds_code(WeightFormat format, WeightCode code) {
-  if (code == kFloat || code == kInt4) return false;
+  if (code == kFloat) return format <= kColumns;
+  if (code == kInt4) return format == kRows || format == kColumns;
   const bool whole = code == kUInt4 || code == kUInt8;
   switch (format) {
     case kRows:
@@ -42,6 +43,8 @@ bool holds_code(WeightFormat format, WeightCode code) {
 /// What a format's channels and inputs come in multiples of.
 WeightShape granule_of(WeightFormat format, WeightCode code) {
   switch (format) {
+    case kColumns:
+      return {code == kInt4 ? 8 : 1, 1};
     case kAwq:
       return {32 / bits_of(code), 1};
     case kWna16:
@@ -62,6 +65,10 @@ WeightShape granule_of(WeightFormat format, WeightCode code) {
 
 void check_code_rows(const Checks& checks, const Argument& argument, const char* name,
                      const Tensor& codes, WeightCode code, WeightShape shape) {
+  if (code == kFloat) {
+    argument.shape({shape.channels, shape.depth});
+    return;
+  }
   if (!is_ggml(code)) {
     argument.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3, DType::kInt32})
         .shape({shape.channels, ceil_div(shape.depth * bits_of(code), 8 * size_of(codes.dtype))});
@@ -85,7 +92,8 @@ ByteRows byte_rows_of(const Tensor& tensor) {
 
 WeightShape capacity_of(const Tensor& codes, WeightFormat format, WeightCode code) {
   const int64_t rows = codes.size(0);
-  const int64_t fields = codes.size(1) * size_of(codes.dtype) * 8 / bits_of(code);
+  const int64_t fields =
+      code == kFloat ? codes.size(1) : codes.size(1) * size_of(codes.dtype) * 8 / bits_of(code);
   switch (format) {
     case kColumns:
     case kAwq:
@@ -114,6 +122,10 @@ ByteRows check_codes(const Checks& checks, const Argument& argument, const char*
                      " inputs, up to ", kMaxSize),
                 text(n, " and ", k));
   }
+  if (code == kFloat) {
+    argument.floating();
+    if (codes.device.kind == DeviceKind::kCuda) argument.dtype({DType::kBFloat16, DType::kFloat16});
+  }
   const int64_t bits = bits_of(code);
   const auto words = [&](int64_t rows, int64_t fields_each) {
     argument.dtype(DType::kInt32).shape({rows, fields_each * bits / 32});
@@ -124,7 +136,12 @@ ByteRows check_codes(const Checks& checks, const Argument& argument, const char*
       check_code_rows(checks, argument, name, codes, code, shape);
       break;
     case kColumns:
-      argument.dtype({DType::kInt8, DType::kUInt8}).shape({k, n});
+      if (code == kInt8) argument.dtype({DType::kInt8, DType::kUInt8});
+      if (code == kInt4) {
+        words(k, n);
+      } else {
+        argument.shape({k, n});
+      }
       break;
     case kGptq:
       argument.dtype(DType::kInt32).shape({ceil_div(k * bits, 32), n});

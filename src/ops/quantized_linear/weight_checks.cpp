@@ -11,7 +11,8 @@ using enum WeightFormat;
 
 void check_unused(const Checks& checks, const QuantizedWeight& weight) {
   const bool aqlm = weight.format == kAqlm;
-  const bool self_scaled = !aqlm && is_ggml(weight.code);
+  const bool floats = !aqlm && weight.code == kFloat;
+  const bool self_scaled = floats || (!aqlm && is_ggml(weight.code));
   const bool one_group = self_scaled || aqlm || weight.format == kQqq;
   const bool has_zero = !one_group && is_unsigned(weight.code);
   const bool sparse = weight.format == kMarlinSparse;
@@ -28,6 +29,8 @@ void check_unused(const Checks& checks, const QuantizedWeight& weight) {
   absent(!has_zero || sparse, "offsets", static_cast<bool>(weight.offsets));
   absent(one_group || sparse, "groups", static_cast<bool>(weight.groups));
   absent(one_group || weight.groups, "group_size", weight.group_size != 0);
+  absent(floats, "order", static_cast<bool>(weight.order));
+  absent(floats, "global_scale", static_cast<bool>(weight.global_scale));
   absent(!aqlm && !sparse && weight.format != kQqq, "table", static_cast<bool>(weight.table));
 }
 
@@ -64,9 +67,9 @@ void check_table(Checks& checks, const QuantizedWeight& weight, WeightView& view
 
 int zero_of(const QuantizedWeight& weight) {
   if (weight.format == kAqlm) return 0;
-  if (weight.format == kQqq || weight.code == kInt8) return 128;
+  if (weight.format == kQqq) return 128;
   if (weight.code == kE2M1) return kE2M1Zero;
-  if (!is_unsigned(weight.code)) return 0;
+  if (!is_unsigned(weight.code)) return static_cast<int>(sign_bit_of(weight.code));
   if (weight.zeros) return weight.format == kGptq && weight.zeros.dtype == DType::kInt32 ? 1 : 0;
   return weight.zero >= 0 ? static_cast<int>(weight.zero) : 1 << (bits_of(weight.code) - 1);
 }
@@ -75,8 +78,11 @@ int zero_of(const QuantizedWeight& weight) {
 
 WeightView check_weight(Checks& checks, const QuantizedWeight& weight, WeightShape shape) {
   const WeightCode code = weight.format == kAqlm ? kInt8 : weight.code;
-  WeightView view{
-      .channels = shape.channels, .depth = shape.depth, .format = weight.format, .code = code};
+  WeightView view{.channels = shape.channels,
+                  .depth = shape.depth,
+                  .format = weight.format,
+                  .code = code,
+                  .float_dtype = code == kFloat ? weight.codes.dtype : DType::kOther};
   view.codes = check_codes(checks, checks.input("codes", weight.codes), "codes", weight.codes,
                            weight.format, code, shape);
   check_unused(checks, weight);

@@ -11,7 +11,6 @@ namespace {
 
 // Waking a worker costs about as long as reading this many weights.
 constexpr int64_t kWeightsPerWorker = 16384;
-constexpr int64_t kTilePanels = 4;   // The widest tile that many rows use.
 constexpr int64_t kWidePanels = 16;  // With many rows, the sums of more would leave the cache.
 constexpr int64_t kTasksPerWorker = 4;
 
@@ -55,8 +54,10 @@ bool streams(const GemmShape& shape, const Multiplier& multiplier) {
 
 Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
     : shape(shape),
-      workers(workers_for(shape.channels * shape.depth * ceil_div(shape.rows, multiplier.tile_rows),
-                          kWeightsPerWorker)),
+      workers(shape.is_alone ? 1
+                             : workers_for(shape.channels * shape.depth *
+                                               ceil_div(shape.rows, multiplier.tile_rows),
+                                           kWeightsPerWorker)),
       streaming(streams(shape, multiplier)) {
   const int64_t depth = std::max<int64_t>(shape.depth, 1);
   const int64_t gate_factor = shape.channels / shape.width;
@@ -72,7 +73,7 @@ Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
       multiplier.block_rows * (shape.source == PanelSource::kInPlace ? 1 : kUnpackedRowFactor);
   row_block = even_block(shape.rows, row_limit, multiplier.tile_rows);
   const int64_t wanted = workers == 1 ? 1 : workers * kTasksPerWorker;
-  const int64_t tiles = ceil_div(shape.width, kTilePanels * kPanelWidth);
+  const int64_t tiles = ceil_div(shape.width, kTileChannels);
   if (tiles < wanted) {
     row_block = std::min(row_block, even_block(shape.rows, ceil_div(shape.rows * tiles, wanted),
                                                multiplier.tile_rows));
@@ -80,7 +81,7 @@ Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
   row_blocks = ceil_div(shape.rows, row_block);
 
   const bool whole_tiles = tiles * row_blocks >= wanted && !streaming;
-  column_unit = whole_tiles ? kTilePanels * kPanelWidth / gate_factor : kPanelWidth;
+  column_unit = whole_tiles ? kTileChannels / gate_factor : kPanelWidth;
   const int64_t units = ceil_div(shape.width, column_unit);
   const int64_t fewest = ceil_div(units, panels * kPanelWidth / gate_factor / column_unit);
   column_blocks = std::min(units, round_up(fewest, ceil_div(workers, row_blocks)));

@@ -14,6 +14,7 @@ enum class PanelSource : std::uint8_t {
 
 struct GemmShape {
   int64_t rows;
+  bool is_alone;     ///< Whether one worker runs all tasks.
   int64_t channels;  ///< Rows of the weight.
   int64_t depth;
   int64_t width;  ///< Columns of the result: `channels`, or half as many behind a gate.
@@ -27,6 +28,9 @@ struct GemmShape {
 struct Blocking {
   /// The most panels in one task. An odd split between gates and ups can add one.
   static constexpr int64_t kMaxPanels = 128;
+
+  /// Of the widest tile that many rows use, and so of the usual task.
+  static constexpr int64_t kTileChannels = 4 * kPanelWidth;
 
   Blocking(const GemmShape& shape, const Multiplier& multiplier);
 

@@ -45,8 +45,8 @@ class ChannelBlock {
   std::size_t panel_count_ = 0;
 };
 
-void finish_row(const Epilogue& epilogue, float* sums, int64_t row, Range columns,
-                const ChannelBlock& block) {
+void finish_row(const Epilogue& epilogue, float* sums, const GemmRows& rows, int64_t row,
+                Range columns, const ChannelBlock& block) {
   if (epilogue.bias) {
     for (const auto& [channels, offset] : block.parts()) {
       add_widened(sums + offset, epilogue.bias.at(0, channels.begin), epilogue.bias.dtype(),
@@ -57,49 +57,64 @@ void finish_row(const Epilogue& epilogue, float* sums, int64_t row, Range column
   if (activation.activation != Activation::kIdentity || activation.gate != Gate::kNone) {
     activate_run(sums, sums, sums + block.parts().back().offset, columns.size(), activation);
   }
+  if (rows.output_weights != nullptr) scale(sums, columns.size(), rows.output_weights[row]);
   if (epilogue.residual) {
-    add_widened(sums, epilogue.residual.at(row, columns.begin), epilogue.residual.dtype(),
+    add_widened(sums, epilogue.residual.at(rows.out[row], columns.begin), epilogue.residual.dtype(),
                 columns.size(), epilogue.residual_scale);
   }
-  narrow(epilogue.out.at(row, columns.begin), epilogue.out.dtype(), sums, columns.size());
+  narrow(epilogue.out.at(rows.out[row], columns.begin), epilogue.out.dtype(), sums, columns.size());
 }
 
 }  // namespace
 
-int64_t rows_per_round(int64_t rows) { return ceil_div(rows, ceil_div(rows, kRowsPerRound)); }
+GemmSite::GemmSite(int64_t rows, Workspace& workspace)
+    : rows_(ceil_div(rows, ceil_div(rows, kRowsPerRound))),
+      all_rows_(rows),
+      is_alone_(false),
+      scratch_(workspace) {}
 
-void run_gemm(const GemmOperands& operands, const Epilogue& epilogue, const Blocking& blocking,
-              Workspace& workspace) {
-  const int64_t stride = blocking.slots * kPanelWidth;
-  const PerWorker<float> sums = workspace.take_each<float>(
-      blocking.workers, round_up(blocking.row_block, kRowPadding) * stride);
+int64_t sums_count(const Blocking& blocking) {
+  return round_up(blocking.row_block, kRowPadding) * blocking.slots * kPanelWidth;
+}
+
+void run_task(const GemmOperands& operands, const Epilogue& epilogue, const GemmRows& rows,
+              int64_t task, float* sums, int worker) {
+  const Blocking& blocking = operands.blocking();
+  const Range own = blocking.rows_of(task).within({0, rows.count});
+  if (own.empty()) return;
+  const Range columns = blocking.columns_of(task);
+  const ChannelBlock channels(epilogue, columns);
+  const ChannelBlock next(epilogue, blocking.columns_of(std::min(task + 1, blocking.tasks() - 1)));
+  const GemmBlock block = {.rows = own,
+                           .x_rows = rows.x.from(own.begin),
+                           .panels = channels.panels(),
+                           .next_panels = next.panels(),
+                           .sums = sums,
+                           .sums_stride = blocking.slots * kPanelWidth,
+                           .worker = worker};
+  operands.multiply(block);
+  for (int64_t row = own.begin; row < own.end; ++row) {
+    float* const row_sums = block.row_sums(row - own.begin);
+    if (rows.input_weights != nullptr) scale(row_sums, block.width(), rows.input_weights[row]);
+    finish_row(epilogue, row_sums, rows, row, columns, channels);
+  }
+}
+
+void run_gemm(const GemmOperands& operands, const Epilogue& epilogue, Workspace& workspace) {
+  const Blocking& blocking = operands.blocking();
+  const PerWorker<float> sums = workspace.take_each<float>(blocking.workers, sums_count(blocking));
   for (int64_t first = 0; first < epilogue.out.count(); first += blocking.shape.rows) {
-    const int64_t count = std::min(blocking.shape.rows, epilogue.out.count() - first);
-    const int copiers =
-        std::min(blocking.workers, workers_for(count * blocking.shape.depth, kCopiesPerWorker));
-    parallel_ranges(count, copiers, [&](Range rows, int worker) {
-      for (int64_t row = rows.begin; row < rows.end; ++row)
-        operands.copy_row(row, first + row, worker);
+    const GemmRows rows =
+        GemmRows{}.part({first, std::min(first + blocking.shape.rows, epilogue.out.count())});
+    const int copiers = std::min(blocking.workers,
+                                 workers_for(rows.count * blocking.shape.depth, kCopiesPerWorker));
+    parallel_ranges(rows.count, copiers, [&](Range own, int worker) {
+      for (int64_t row = own.begin; row < own.end; ++row)
+        operands.copy_row(row, rows.x[row], worker);
     });
     parallel_for(blocking.tasks(), blocking.workers, Schedule::kAffine,
                  [&](int64_t task, int worker) {
-                   const Range rows = blocking.rows_of(task).within({0, count});
-                   if (rows.empty()) return;
-                   const Range columns = blocking.columns_of(task);
-                   const ChannelBlock block(epilogue, columns);
-                   const ChannelBlock next(
-                       epilogue, blocking.columns_of(std::min(task + 1, blocking.tasks() - 1)));
-                   operands.multiply({.rows = rows,
-                                      .first_row = first,
-                                      .panels = block.panels(),
-                                      .next_panels = next.panels(),
-                                      .sums = sums[worker],
-                                      .sums_stride = stride,
-                                      .worker = worker});
-                   for (int64_t row = 0; row < rows.size(); ++row) {
-                     finish_row(epilogue, sums[worker] + row * stride, first + rows.begin + row,
-                                columns, block);
-                   }
+                   run_task(operands, epilogue, rows, task, sums[worker], worker);
                  });
   }
 }

@@ -1,34 +1,38 @@
 // Linear layers on float weights.
 #include "cpu/convert.h"
 #include "cpu/dispatch.h"
-#include "ops/linear/cpu/gemm.h"
-#include "ops/linear/cpu/weight_matrix.h"
+#include "ops/linear/cpu/dense_operands.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
 constexpr int64_t kStreamLookahead = 1024;  // Bytes.
+constexpr int64_t kColumnPanels = 16;       // Columns are read in runs of several cache lines.
 
 class DenseOperands final : public GemmOperands {
  public:
-  DenseOperands(const LinearParams& params, Workspace& workspace)
-      : x_(params.x),
-        weight_(params.weight, params.layout),
+  DenseOperands(const Rows& x, const WeightMatrix& weight, int64_t width, float scale,
+                const GemmSite& site)
+      : x_(x),
+        weight_(weight),
+        scale_(scale),
         multiplier_(select_multiplier(x_.dtype(), weight_.dtype())),
         blocking_(
-            {.rows = rows_per_round(x_.count()),
+            {.rows = site.rows(),
+             .is_alone = site.is_alone(),
              .channels = weight_.channels(),
              .depth = weight_.depth(),
-             .width = params.epilogue.width,
-             .source = weight_.is_packed(0) ? PanelSource::kInPlace : PanelSource::kTransposed},
+             .width = width,
+             .source = weight_.is_packed(0) ? PanelSource::kInPlace : PanelSource::kTransposed,
+             .panels = weight_.is_in_columns() ? kColumnPanels : 0},
             multiplier_),
         left_stride_(left_stride_for(multiplier_, weight_.depth())),
-        left_(workspace.take<std::byte>((blocking_.shape.rows + kRowPadding) * left_stride_)),
-        scratch_panels_(workspace.take_each<std::byte>(
+        left_(site.scratch().take<std::byte>((blocking_.shape.rows + kRowPadding) * left_stride_)),
+        scratch_panels_(site.scratch().take_each<std::byte>(
             blocking_.workers,
             scratch_panel_count() * panel_bytes(weight_.dtype(), blocking_.depth_block))) {}
 
-  [[nodiscard]] const Blocking& blocking() const { return blocking_; }
+  [[nodiscard]] const Blocking& blocking() const override { return blocking_; }
 
   void copy_row(int64_t row, int64_t source, int /*worker*/) const override {
     const int64_t depth = weight_.depth();
@@ -44,9 +48,10 @@ class DenseOperands final : public GemmOperands {
     for (int64_t step = 0; step == 0 || step < depth; step += blocking_.depth_block) {
       const Range steps = {step, std::min(step + blocking_.depth_block, depth)};
       std::byte* scratch = scratch_panels_[block.worker];
+      if (weight_.is_in_columns()) copy_columns(block, steps, scratch);
       for (std::size_t slot = 0; slot < block.panels.size(); ++slot) {
         const int64_t panel = block.panels[slot];
-        panels[slot] = weight_.panel(panel, steps, scratch);
+        panels[slot] = weight_.is_in_columns() ? scratch : weight_.panel(panel, steps, scratch);
         if (!weight_.is_packed(panel)) {
           upcoming[slot] = scratch;
           scratch += panel_bytes(weight_.dtype(), blocking_.depth_block);
@@ -70,9 +75,21 @@ class DenseOperands final : public GemmOperands {
            .sums_stride = block.sums_stride,
            .accumulate = step > 0});
     }
+    for (int64_t row = 0; row < block.rows.size() && scale_ != 1.0F; ++row) {
+      scale(block.row_sums(row), block.width(), scale_);
+    }
   }
 
  private:
+  void copy_columns(const GemmBlock& block, Range steps, std::byte* scratch) const {
+    const int64_t stride = panel_bytes(weight_.dtype(), blocking_.depth_block);
+    for (int64_t slot = 0; slot < std::ssize(block.panels);) {
+      const Range panels = block.neighbours_from(slot);
+      weight_.copy_columns(panels, steps, scratch + slot * stride, stride);
+      slot += panels.size();
+    }
+  }
+
   // A packed matrix has one row-major panel at most, though gates and ups may both reach it.
   [[nodiscard]] int64_t scratch_panel_count() const {
     if (!weight_.is_packed(0)) return blocking_.slots;
@@ -81,6 +98,7 @@ class DenseOperands final : public GemmOperands {
 
   const Rows& x_;
   WeightMatrix weight_;
+  float scale_;
   const Multiplier& multiplier_;
   Blocking blocking_;
   int64_t left_stride_;
@@ -90,11 +108,18 @@ class DenseOperands final : public GemmOperands {
 
 }  // namespace
 
+const GemmOperands& dense_operands(const Rows& x, const WeightMatrix& weight, int64_t width,
+                                   float scale, GemmSite& site) {
+  return site.make<DenseOperands>(x, weight, width, scale);
+}
+
 template <>
 void run(const LinearParams& params) {
   Workspace workspace;
-  const DenseOperands operands(params, workspace);
-  run_gemm(operands, params.epilogue, operands.blocking(), workspace);
+  GemmSite site(params.x.count(), workspace);
+  const WeightMatrix weight(params.weight, params.layout);
+  run_gemm(dense_operands(params.x, weight, params.epilogue.width, 1.0F, site), params.epilogue,
+           workspace);
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -9,27 +9,36 @@
 #include <algorithm>
 
 #include "cpu/panel_copy.h"
+#include "tilewright/quantized_linear.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
 class WeightMatrix {
  public:
-  /// The matrix in the last two dimensions of `tensor`, starting at `data`.
-  WeightMatrix(const Tensor& tensor, Layout layout, void* data)
+  /// `format` is `kRows`, `kPacked` or `kColumns`, whose rows are the inputs.
+  WeightMatrix(void* data, DType dtype, int64_t channels, int64_t depth, int64_t row_stride,
+               WeightFormat format)
       : data_(static_cast<std::byte*>(data)),
-        dtype_(tensor.dtype),
-        channels_(tensor.size(-2)),
-        depth_(tensor.size(-1)),
-        row_stride_(tensor.stride(-2) * size_of(dtype_)),
-        packed_panels_(layout == Layout::kPacked && depth_ % line_depth(dtype_) == 0
+        dtype_(dtype),
+        is_in_columns_(format == WeightFormat::kColumns),
+        channels_(channels),
+        depth_(depth),
+        row_stride_(row_stride),
+        packed_panels_(format == WeightFormat::kPacked && depth_ % line_depth(dtype_) == 0
                            ? channels_ / kPanelWidth
                            : 0) {}
+  /// The matrix in the last two dimensions of `tensor`, starting at `data`.
+  WeightMatrix(const Tensor& tensor, Layout layout, void* data)
+      : WeightMatrix(data, tensor.dtype, tensor.size(-2), tensor.size(-1),
+                     tensor.stride(-2) * size_of(tensor.dtype),
+                     layout == Layout::kPacked ? WeightFormat::kPacked : WeightFormat::kRows) {}
   WeightMatrix(const Tensor& tensor, Layout layout) : WeightMatrix(tensor, layout, tensor.data) {}
 
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] int64_t channels() const { return channels_; }
   [[nodiscard]] int64_t depth() const { return depth_; }
   [[nodiscard]] int64_t panel_count() const { return ceil_div(channels_, kPanelWidth); }
+  [[nodiscard]] bool is_in_columns() const { return is_in_columns_; }
   [[nodiscard]] bool is_packed(int64_t panel) const { return panel < packed_panels_; }
 
   [[nodiscard]] std::byte* row(int64_t channel) const { return data_ + channel * row_stride_; }
@@ -50,9 +59,25 @@ class WeightMatrix {
     return scratch;
   }
 
+  /// For `kColumns`: copies `steps` of consecutive `panels` to scratch panels, `stride` apart.
+  void copy_columns(Range panels, Range steps, std::byte* scratch, int64_t stride) const {
+    constexpr int64_t kStepsAtOnce = 32;
+    const int64_t first = panels.begin * kPanelWidth;
+    const PanelRun run = {scratch, stride, std::min(panels.end * kPanelWidth, channels_) - first};
+    const std::byte* rows[kStepsAtOnce];
+    for (int64_t done = 0; done < steps.size(); done += kStepsAtOnce) {
+      const int64_t count = std::min(kStepsAtOnce, steps.size() - done);
+      for (int64_t i = 0; i < count; ++i)
+        rows[i] = row(steps.begin + done + i) + first * size_of(dtype_);
+      put_steps(dtype_, run, done, std::span(rows).first(count));
+    }
+    clear_steps(dtype_, run, {steps.size(), round_up(steps.size(), line_depth(dtype_))});
+  }
+
  private:
   std::byte* data_;
   DType dtype_;
+  bool is_in_columns_;
   int64_t channels_;
   int64_t depth_;
   int64_t row_stride_;  // In bytes.

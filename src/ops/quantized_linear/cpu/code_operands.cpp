@@ -14,26 +14,27 @@ bool reads_in_place(const CodePlan& plan) { return plan.in_place && plan.widener
 class CodeOperands final : public GemmOperands {
  public:
   CodeOperands(const QuantizedLinearParams& params, const WeightReader& reader,
-               const CodePlan& plan, Workspace& workspace)
+               const CodePlan& plan, const GemmSite& site)
       : params_(params),
         reader_(reader),
         plan_(plan),
         multiplier_(*plan.multiplier),
         rows_each_(CodeRows::rows_each(params, multiplier_.left)),
-        walk_(params, reader, multiplier_, reads_in_place(plan),
-              reads_in_place(plan) ? kPanelsAtOnce : kPanelsAtOnce / 2, workspace),
-        x_(params, blocking().workers, workspace),
+        walk_(params, reader_, multiplier_, reads_in_place(plan),
+              reads_in_place(plan) ? kPanelsAtOnce : kPanelsAtOnce / 2, site),
+        x_(params, blocking().workers, site.scratch()),
         left_(params, multiplier_, blocking().shape.rows, plan_.span, reader.shared_zero(),
-              workspace),
+              site.scratch()),
         panel_stride_(spread_stride(panel_bytes(DType::kUInt8, blocking().depth_block))),
-        panels_(workspace.take_each<std::byte>(blocking().workers, kPanelsAtOnce * panel_stride_)),
-        widened_(workspace.take_each<std::byte>(
+        panels_(
+            site.scratch().take_each<std::byte>(blocking().workers, kPanelsAtOnce * panel_stride_)),
+        widened_(site.scratch().take_each<std::byte>(
             blocking().workers, plan.widener == nullptr ? 0 : kPanelsAtOnce * panel_stride_)),
         spans_stride_(ceil_div(blocking().depth_block, plan_.span)),
-        spans_(
-            workspace.take_each<SpanWeights>(blocking().workers, kPanelsAtOnce * spans_stride_)) {}
+        spans_(site.scratch().take_each<SpanWeights>(blocking().workers,
+                                                     kPanelsAtOnce * spans_stride_)) {}
 
-  [[nodiscard]] const Blocking& blocking() const { return walk_.blocking(); }
+  [[nodiscard]] const Blocking& blocking() const override { return walk_.blocking(); }
 
   void copy_row(int64_t row, int64_t source, int worker) const override {
     left_.copy(row, x_.row(source, worker), source);
@@ -48,7 +49,6 @@ class CodeOperands final : public GemmOperands {
     if (rows_each_ > 1) add_digits(block);
     if (plan_.is_exact) convert_sums(block);
     scale_sums(params_, block, panels, plan_.is_exact, multiplier_.gain);
-    if (params_.weight_sums.dtype() == DType::kFloat32) subtract_weight_sums(block);
   }
 
  private:
@@ -66,14 +66,14 @@ class CodeOperands final : public GemmOperands {
           plan_.in_place
               ? reader_.packed_panel(panel, inputs, scratch)
               : reader_.unpack(panel, inputs, block.rows.size() * rows_each_, scratch, spans);
-      panels[i] = unpacked.quads;
+      panels[i] = unpacked.panel;
       if (plan_.widener != nullptr) {
         std::byte* const target = widened_[block.worker] + 2 * i * panel_stride_;
-        plan_.widener(target, unpacked.quads, round_up(inputs.size(), line_depth(plan_.quads)));
+        plan_.widener(target, unpacked.panel, round_up(inputs.size(), line_depth(plan_.quads)));
         panels[i] = target;
       }
       const bool streams = blocking().streaming && reads_in_place(plan_);
-      upcoming[i] = streams ? unpacked.quads + kStreamLookahead : unpacked.upcoming;
+      upcoming[i] = streams ? unpacked.panel + kStreamLookahead : unpacked.upcoming;
       upcoming_bytes = unpacked.upcoming_bytes;
       if (!plan_.is_exact && !is_ggml(weight.code)) {
         panel.groups.load_spans(spans, inputs, plan_.span, reader_.group_size());
@@ -114,23 +114,6 @@ class CodeOperands final : public GemmOperands {
     }
   }
 
-  /// Calls `visit(sums, weight_sums)` for each vector of a row of the block.
-  template <class Visit>
-  void for_each_correction(const GemmBlock& block, int64_t row, const Visit& visit) const {
-    for (std::size_t slot = 0; slot < block.panels.size(); ++slot) {
-      const int64_t first = block.panels[slot] * kPanelWidth;
-      vectorize<kLanes>(std::min(kPanelWidth, params_.weight.channels - first),
-                        [&](int64_t i, auto lanes) {
-                          visit(block.row_sums(row) + slot * kPanelWidth + i,
-                                load_words(params_.weight_sums.row(first + i), lanes));
-                        });
-    }
-  }
-
-  [[nodiscard]] int64_t x_zero(const GemmBlock& block, int64_t row) const {
-    return params_.x_zeros ? params_.x_zeros[block.first_row + block.rows.begin + row] : 1;
-  }
-
   /// Takes both zeros off the i32 sums, and makes floats of them.
   void convert_sums(const GemmBlock& block) const {
     using F64 = double __attribute__((vector_size(2 * sizeof(F32))));
@@ -139,8 +122,8 @@ class CodeOperands final : public GemmOperands {
           params_.weight.depth == 0 ? 0 : left_.spans_at(block.rows.begin + row, 0)->start;
       if (params_.weight_sums.dtype() == DType::kInt32) {
         // With a zero point outside int8's range, the difference may not fit an i32.
-        const auto zero = static_cast<double>(x_zero(block, row));
-        for_each_correction(block, row, [&](float* sums, I32 weight_sums) {
+        const auto zero = static_cast<double>(x_zero(params_, block.x_rows[row]));
+        for_each_correction(params_, block, row, [&](float* sums, I32 weight_sums) {
           const F64 exact = __builtin_convertvector(I32(load_quads(sums) + start), F64) -
                             zero * __builtin_convertvector(weight_sums, F64);
           store(sums, __builtin_convertvector(exact, F32));
@@ -154,19 +137,9 @@ class CodeOperands final : public GemmOperands {
     }
   }
 
-  void subtract_weight_sums(const GemmBlock& block) const {
-    for (int64_t row = 0; row < block.rows.size(); ++row) {
-      const float factor = -static_cast<float>(x_zero(block, row)) *
-                           row_factor(params_, block.first_row + block.rows.begin + row);
-      for_each_correction(block, row, [&](float* sums, I32 weight_sums) {
-        store(sums, fma(F32(weight_sums), splat(factor), load(sums)));
-      });
-    }
-  }
-
   const QuantizedLinearParams& params_;
-  const WeightReader& reader_;
-  const CodePlan& plan_;
+  WeightReader reader_;
+  CodePlan plan_;
   const Multiplier& multiplier_;
   int64_t rows_each_;
   PanelWalk walk_;
@@ -181,11 +154,9 @@ class CodeOperands final : public GemmOperands {
 
 }  // namespace
 
-void multiply_codes(const QuantizedLinearParams& params, const WeightReader& reader,
-                    const CodePlan& plan) {
-  Workspace workspace;
-  const CodeOperands operands(params, reader, plan, workspace);
-  run_gemm(operands, params.epilogue, operands.blocking(), workspace);
+const GemmOperands& code_operands(const QuantizedLinearParams& params, const WeightReader& reader,
+                                  const CodePlan& plan, GemmSite& site) {
+  return site.make<CodeOperands>(params, reader, plan);
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -31,7 +31,7 @@ float power_of_two(int biased_exponent) { return std::bit_cast<float>(biased_exp
 }  // namespace
 
 CodeRows::CodeRows(const QuantizedLinearParams& params, const Multiplier& multiplier, int64_t rows,
-                   int64_t span, int zero, Workspace& workspace)
+                   int64_t span, int zero, Scratch& scratch)
     : params_(params),
       operand_(multiplier.left),
       each_(rows_each(params, operand_)),
@@ -39,8 +39,8 @@ CodeRows::CodeRows(const QuantizedLinearParams& params, const Multiplier& multip
       span_(span),
       zero_(zero),
       stride_(left_stride_for(multiplier, params.weight.depth)),
-      data_(workspace.take<std::byte>((rows_ + kRowPadding) * stride_)),
-      spans_(workspace.take<SpanRow>(ceil_div(params.weight.depth, span) * rows_)) {}
+      data_(scratch.take<std::byte>((rows_ + kRowPadding) * stride_)),
+      spans_(scratch.take<SpanRow>(ceil_div(params.weight.depth, span) * rows_)) {}
 
 template <class T>
 void CodeRows::split(int64_t row, const T* values) const {

@@ -20,7 +20,7 @@ class CodeRows {
 
   /// `span` may be the whole depth. Codes have `zero` as theirs.
   CodeRows(const QuantizedLinearParams& params, const Multiplier& multiplier, int64_t rows,
-           int64_t span, int zero, Workspace& workspace);
+           int64_t span, int zero, Scratch& scratch);
 
   /// From `values`, which are row `source` of x.
   void copy(int64_t row, const std::byte* values, int64_t source) const;

@@ -14,21 +14,21 @@ const Multiplier& multiplier_for(DType x) {
 class DecodedOperands final : public GemmOperands {
  public:
   DecodedOperands(const QuantizedLinearParams& params, const WeightReader& reader,
-                  Workspace& workspace)
+                  const GemmSite& site)
       : params_(params),
         reader_(reader),
         multiplier_(multiplier_for(params.x.dtype())),
-        walk_(params, reader, multiplier_, false, multiplier_.block_panels, workspace),
-        x_(params, blocking().workers, workspace),
-        decoder_(reader, multiplier_.right, blocking().depth_block, blocking().workers,
-                 blocking().slots, workspace),
+        walk_(params, reader_, multiplier_, false, multiplier_.block_panels, site),
+        x_(params, blocking().workers, site.scratch()),
+        decoder_(reader_, multiplier_.right, blocking().depth_block, blocking().workers,
+                 blocking().slots, site.scratch()),
         left_stride_(left_stride_for(multiplier_, params.weight.depth)),
-        left_(workspace.take<std::byte>((blocking().shape.rows + kRowPadding) * left_stride_)),
+        left_(site.scratch().take<std::byte>((blocking().shape.rows + kRowPadding) * left_stride_)),
         panel_stride_(spread_stride(panel_bytes(multiplier_.right, blocking().depth_block))),
-        panels_(workspace.take_each<std::byte>(blocking().workers,
-                                               multiplier_.block_panels * panel_stride_)) {}
+        panels_(site.scratch().take_each<std::byte>(blocking().workers,
+                                                    multiplier_.block_panels * panel_stride_)) {}
 
-  [[nodiscard]] const Blocking& blocking() const { return walk_.blocking(); }
+  [[nodiscard]] const Blocking& blocking() const override { return walk_.blocking(); }
 
   void copy_row(int64_t row, int64_t source, int worker) const override {
     copy_left_row(left_ + row * left_stride_, multiplier_.left, x_.row(source, worker), source);
@@ -79,7 +79,7 @@ class DecodedOperands final : public GemmOperands {
       const Unpacked decoded =
           decoder_.decode(panels_[block.worker] + i * panel_stride_, open[slots.begin + i], inputs,
                           2 * block.rows.size(), slots.begin + i, block.worker);
-      panels[i] = decoded.quads;
+      panels[i] = decoded.panel;
       upcoming[i] = decoded.upcoming;
       upcoming_bytes = decoded.upcoming_bytes;
     }
@@ -99,7 +99,7 @@ class DecodedOperands final : public GemmOperands {
   }
 
   const QuantizedLinearParams& params_;
-  const WeightReader& reader_;
+  WeightReader reader_;
   const Multiplier& multiplier_;
   PanelWalk walk_;
   OrderedRows x_;
@@ -112,10 +112,9 @@ class DecodedOperands final : public GemmOperands {
 
 }  // namespace
 
-void multiply_decoded(const QuantizedLinearParams& params, const WeightReader& reader) {
-  Workspace workspace;
-  const DecodedOperands operands(params, reader, workspace);
-  run_gemm(operands, params.epilogue, operands.blocking(), workspace);
+const GemmOperands& decoded_operands(const QuantizedLinearParams& params,
+                                     const WeightReader& reader, GemmSite& site) {
+  return site.make<DecodedOperands>(params, reader);
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -21,10 +21,10 @@ int64_t span_of(const QuantizedLinearParams& params, const WeightReader& reader)
 }
 
 /// Empty if it is better to scale each weight, once for all rows, than each span's sums.
-std::optional<CodePlan> plan_for(const QuantizedLinearParams& params, const WeightReader& reader) {
+std::optional<CodePlan> plan_for(const QuantizedLinearParams& params, const WeightReader& reader,
+                                 int64_t rows) {
   const WeightView& weight = params.weight;
   const DType dtype = params.x.dtype();
-  const int64_t rows = params.x.count();
   CodePlan plan = {.quads = reader.is_packed() ? reader.packed_quads() : reader.quads(),
                    .in_place = reader.is_packed(),
                    .is_exact = dtype == DType::kInt8 && params.x_scales.group_size == 0 &&
@@ -56,11 +56,17 @@ std::optional<CodePlan> plan_for(const QuantizedLinearParams& params, const Weig
 
 }  // namespace
 
+const GemmOperands& quantized_operands(const QuantizedLinearParams& params, GemmSite& site) {
+  const WeightReader reader(params.weight);
+  const std::optional<CodePlan> plan = plan_for(params, reader, site.all_rows());
+  return plan ? code_operands(params, reader, *plan, site) : decoded_operands(params, reader, site);
+}
+
 template <>
 void run(const QuantizedLinearParams& params) {
-  const WeightReader reader(params.weight);
-  const std::optional<CodePlan> plan = plan_for(params, reader);
-  plan ? multiply_codes(params, reader, *plan) : multiply_decoded(params, reader);
+  Workspace workspace;
+  GemmSite site(params.x.count(), workspace);
+  run_gemm(quantized_operands(params, site), params.epilogue, workspace);
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -22,9 +22,9 @@ int64_t streaming_depth(const WeightReader& reader, const Multiplier& multiplier
 
 }  // namespace
 
-OrderedRows::OrderedRows(const QuantizedLinearParams& params, int workers, Workspace& workspace)
+OrderedRows::OrderedRows(const QuantizedLinearParams& params, int workers, Scratch& scratch)
     : params_(params),
-      scratch_(workspace.take_each<std::byte>(
+      scratch_(scratch.take_each<std::byte>(
           workers, params.weight.order.count() * size_of(params.x.dtype()))) {}
 
 const std::byte* OrderedRows::row(int64_t index, int worker) const {
@@ -40,9 +40,10 @@ const std::byte* OrderedRows::row(int64_t index, int worker) const {
 
 PanelWalk::PanelWalk(const QuantizedLinearParams& params, const WeightReader& reader,
                      const Multiplier& multiplier, bool in_place, int64_t panels_at_once,
-                     Workspace& workspace)
+                     const GemmSite& site)
     : reader_(reader),
-      blocking_({.rows = rows_per_round(params.x.count()),
+      blocking_({.rows = site.rows(),
+                 .is_alone = site.is_alone(),
                  .channels = params.weight.channels,
                  .depth = params.weight.depth,
                  .width = params.epilogue.width,
@@ -53,7 +54,7 @@ PanelWalk::PanelWalk(const QuantizedLinearParams& params, const WeightReader& re
                 multiplier),
       at_once_(panels_at_once),
       one_by_one_(blocking_.streaming && goes_singly(reader, multiplier)),
-      panels_(workspace.take_each<OpenPanel>(blocking_.workers, blocking_.slots)) {}
+      panels_(site.scratch().take_each<OpenPanel>(blocking_.workers, blocking_.slots)) {}
 
 const OpenPanel* PanelWalk::open(const GemmBlock& block) const {
   OpenPanel* const panels = panels_[block.worker];
@@ -61,12 +62,7 @@ const OpenPanel* PanelWalk::open(const GemmBlock& block) const {
   Range neighbours;
   for (std::size_t slot = 0; slot < count; ++slot) {
     const int64_t own = block.panels[slot];
-    if (!neighbours.contains(own)) {
-      neighbours = {own, own + 1};
-      while (slot + neighbours.size() < count &&
-             block.panels[slot + neighbours.size()] == neighbours.end)
-        ++neighbours.end;
-    }
+    if (!neighbours.contains(own)) neighbours = block.neighbours_from(slot);
     const int64_t after = slot + 1 < count ? block.panels[slot + 1] : block.next_panel(0);
     panels[slot].open(reader_.view(), own, one_by_one_ ? after : block.next_panel(slot),
                       neighbours);
@@ -82,10 +78,15 @@ void scale_sums(const QuantizedLinearParams& params, const GemmBlock& block,
     panels[slot].groups.load_factors(factors + slot * kPanelWidth, factor, by_channel);
   }
   for (int64_t row = 0; row < block.rows.size(); ++row) {
-    const float own = row_factor(params, block.first_row + block.rows.begin + row);
+    const float own = row_factor(params, block.x_rows[row]);
     float* const sums = block.row_sums(row);
     for (int64_t i = 0; i < block.width(); i += kLanes)
       store(sums + i, load(sums + i) * load(factors + i) * own);
+    if (params.weight_sums.dtype() != DType::kFloat32) continue;
+    const float lost = -static_cast<float>(x_zero(params, block.x_rows[row])) * own;
+    for_each_correction(params, block, row, [&](float* some, I32 weight_sums) {
+      store(some, fma(F32(weight_sums), splat(lost), load(some)));
+    });
   }
 }
 

@@ -1,6 +1,7 @@
 // The two ways to multiply by a quantised matrix, and what they share.
 #pragma once
 
+#include "cpu/simd/simd.h"
 #include "ops/linear/cpu/gemm.h"
 #include "ops/quantized_linear/cpu/weight_reader.h"
 #include "ops/quantized_linear/params.h"
@@ -17,16 +18,20 @@ struct CodePlan {
   int64_t span;
 };
 
-void multiply_codes(const QuantizedLinearParams& params, const WeightReader& reader,
-                    const CodePlan& plan);
+/// The better of the two for the site's rows. They keep a reference to `params`.
+const GemmOperands& quantized_operands(const QuantizedLinearParams& params, GemmSite& site);
+
+const GemmOperands& code_operands(const QuantizedLinearParams& params, const WeightReader& reader,
+                                  const CodePlan& plan, GemmSite& site);
 
 /// Decodes panels into floats, for the float multipliers.
-void multiply_decoded(const QuantizedLinearParams& params, const WeightReader& reader);
+const GemmOperands& decoded_operands(const QuantizedLinearParams& params,
+                                     const WeightReader& reader, GemmSite& site);
 
 /// The rows of x, with their columns in the order of the stored inputs.
 class OrderedRows {
  public:
-  OrderedRows(const QuantizedLinearParams& params, int workers, Workspace& workspace);
+  OrderedRows(const QuantizedLinearParams& params, int workers, Scratch& scratch);
 
   /// Valid until the worker's next call.
   [[nodiscard]] const std::byte* row(int64_t index, int worker) const;
@@ -42,7 +47,7 @@ class PanelWalk {
   /// `in_place` says that the multiplier reads the matrix's own panels.
   PanelWalk(const QuantizedLinearParams& params, const WeightReader& reader,
             const Multiplier& multiplier, bool in_place, int64_t panels_at_once,
-            Workspace& workspace);
+            const GemmSite& site);
 
   [[nodiscard]] const Blocking& blocking() const { return blocking_; }
 
@@ -79,8 +84,26 @@ inline float row_factor(const QuantizedLinearParams& params, int64_t row) {
   return params.product_scale * (params.x_scales.group_size == 0 ? params.x_scales.at(row) : 1.0F);
 }
 
+/// Calls `visit(sums, weight_sums)` for each vector of a row of the block.
+template <class Visit>
+void for_each_correction(const QuantizedLinearParams& params, const GemmBlock& block, int64_t row,
+                         const Visit& visit) {
+  for (std::size_t slot = 0; slot < block.panels.size(); ++slot) {
+    const int64_t first = block.panels[slot] * kPanelWidth;
+    vectorize<kLanes>(std::min(kPanelWidth, params.weight.channels - first),
+                      [&](int64_t i, auto lanes) {
+                        visit(block.row_sums(row) + slot * kPanelWidth + i,
+                              load_words(params.weight_sums.row(first + i), lanes));
+                      });
+  }
+}
+
+inline int64_t x_zero(const QuantizedLinearParams& params, int64_t row) {
+  return params.x_zeros ? params.x_zeros[row] : 1;
+}
+
 /// Multiplies a block's sums by `row_factor`, `gain` and the weight's global scale, and with
-/// `by_channel` by each channel's scale.
+/// `by_channel` by each channel's scale. Then takes off f32 `weight_sums`.
 void scale_sums(const QuantizedLinearParams& params, const GemmBlock& block,
                 const OpenPanel* panels, bool by_channel, float gain);
 

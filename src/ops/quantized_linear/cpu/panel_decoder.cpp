@@ -60,7 +60,7 @@ template <class T, bool kE4M3>
   int64_t quad = 0;
   for (int64_t group = job.first_group; quad < end; ++group) {
     const int64_t stop = std::min(((group + 1) * size - job.inputs.begin) / 4, end);
-    for (int part = 0; part < kPanelWidth / kLanes; ++part) {
+    for (int part = 0; part < kPanelParts; ++part) {
       const Dequantizer own = job.of_group(group, part);
       for (int64_t offset = quad * kCacheLine; offset < stop * kCacheLine; offset += kCacheLine) {
         Decoding::decode_quad<T, kE4M3>(job.target + offset * sizeof(T) + part * sizeof(U32),
@@ -84,7 +84,7 @@ template <class T, bool kE4M3>
           static_cast<unsigned>(std::min(job.inputs.begin + 4 * quad + i, job.inputs.end - 1));
       groups[i] = named ? named[input] : input / size;
     }
-    for (int part = 0; part < kPanelWidth / kLanes; ++part) {
+    for (int part = 0; part < kPanelParts; ++part) {
       Decoding::decode_quad<T, kE4M3>(
           job.target + quad * kCacheLine * sizeof(T) + part * sizeof(U32),
           load_quads(job.quads + quad * kCacheLine + part * sizeof(U32)),
@@ -117,15 +117,15 @@ template <class T, class Code>
 }  // namespace
 
 PanelDecoder::PanelDecoder(const WeightReader& reader, DType dtype, int64_t max_inputs, int workers,
-                           int64_t slots, Workspace& workspace)
+                           int64_t slots, Scratch& scratch)
     : reader_(reader),
       dtype_(dtype),
       table_size_(reader.view().groups ? reader.view().group_count
                                        : max_inputs / reader.group_size() + 2),
-      scratch_(workspace.take_each<std::byte>(
+      scratch_(scratch.take_each<std::byte>(
           workers, kPanelWidth * spread_stride(max_inputs * sizeof(float)))),
-      tables_(workspace.take_each<SpanWeights>(workers,
-                                               table_size_ * (reader.view().groups ? slots : 1))) {}
+      tables_(scratch.take_each<SpanWeights>(workers,
+                                             table_size_ * (reader.view().groups ? slots : 1))) {}
 
 Unpacked PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range inputs, int64_t rows,
                               int64_t slot, int worker) const {
@@ -145,7 +145,7 @@ Unpacked PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range i
   if (reader_.scales_after_sum()) fill(table->scale, kPanelWidth, 1.0F);
 
   const Decoding job = {.target = target,
-                        .quads = unpacked.quads,
+                        .quads = unpacked.panel,
                         .inputs = inputs,
                         .reader = reader_,
                         .table = table,

@@ -11,7 +11,7 @@ class PanelDecoder {
   /// A matrix that `scales_after_sum` comes out as code - zero, which is exact. `global_scale` is
   /// always left out.
   PanelDecoder(const WeightReader& reader, DType dtype, int64_t max_inputs, int workers,
-               int64_t slots, Workspace& workspace);
+               int64_t slots, Scratch& scratch);
 
   /// Writes `inputs` of a panel, and finite values as far as a multiple of 4.
   /// `rows` and the result are as for `WeightReader::unpack`.

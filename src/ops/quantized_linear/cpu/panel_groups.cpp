@@ -6,8 +6,6 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
-constexpr int kParts = kPanelWidth / kLanes;
-
 struct E8M0 {
   std::uint8_t bits;
 };
@@ -40,7 +38,7 @@ TILEWRIGHT_INLINE auto PanelTable::load_bits(int64_t group, int part, Spread spr
 
 template <class T, PanelTable::Spread kSpread>
 void PanelTable::load_as(const PanelTable& self, float* target, int64_t group, float factor) {
-  for (int part = 0; part < kParts; ++part) {
+  for (int part = 0; part < kPanelParts; ++part) {
     store(target + part * kLanes,
           value_of<T>(self.load_bits<BitsOf<T>>(group, part, kSpread)) * factor);
   }
@@ -82,7 +80,7 @@ void PanelTable::open(const GroupTable& table, int64_t panel, int64_t next_panel
 
 void PanelTable::load_zeros(float* target, int64_t group, float term) const {
   const int bits = table_->bits;
-  for (int part = 0; part < kParts; ++part) {
+  for (int part = 0; part < kPanelParts; ++part) {
     U32 zeros;
     if (bits == 0) {
       zeros = load_bits<std::uint8_t>(group, part, spread_);

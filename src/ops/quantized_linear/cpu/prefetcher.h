@@ -6,7 +6,7 @@
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
-/// A cursor in a rectangle of memory. A default one stands still.
+/// A cursor in a rectangle of memory. Without a `width`, it follows a straight line.
 struct Prefetcher {
   const std::byte* address = nullptr;
   int64_t left = 1;  ///< Bytes, in this row.

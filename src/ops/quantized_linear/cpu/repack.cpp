@@ -91,7 +91,7 @@ template <>
 void run(const RepackWeightParams& params) {
   // As unsigned codes, they unpack to their own bits. Only panels want int8 as its quads.
   WeightView weight = params.weight;
-  if (weight.code == WeightCode::kE2M1) weight.code = WeightCode::kUInt4;
+  if (bits_of(weight.code) == 4) weight.code = WeightCode::kUInt4;
   if (weight.code == WeightCode::kInt8 && !holds_panels(params.out_format, params.out))
     weight.code = WeightCode::kUInt8;
   const WeightReader reader(weight);

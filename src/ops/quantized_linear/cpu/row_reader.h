@@ -99,7 +99,7 @@ template <class Decoder>
       transpose_slice<std::uint32_t, kBytes - kWhole>(lines + kWhole * kPanelWidth, rows,
                                                       offset + kWhole);
     }
-    for (int part = 0; part < kPanelWidth / kLanes; ++part) {
+    for (int part = 0; part < kPanelParts; ++part) {
       TILEWRIGHT_UNROLL
       for (int run = 0; run < kRuns; ++run) {
         if (run * kRunInputs >= left) break;

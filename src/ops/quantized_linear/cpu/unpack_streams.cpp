@@ -30,7 +30,7 @@ template <WeightCode kCode>
   for (int64_t row = 0; row < rows;
        row += kBits, first += kBits * stride, quads += kRunQuads * kCacheLine) {
     ahead.advance(kBits);
-    for (int part = 0; part < kPanelWidth / kLanes; ++part) {
+    for (int part = 0; part < kPanelParts; ++part) {
       const auto unpack = [&]<class Lanes>(Lanes lanes) {
         const GptqRun<Lanes> run{{}, first + part * sizeof(U32), stride, rows - row - 1, lanes};
         store_run<Block<kCode>>(Block<kCode>::decode(run, 0), 0, part, quads, nullptr);
@@ -50,6 +50,8 @@ Unpacker stream_unpacker(const WeightView& weight) {
   switch (weight.code) {
     case kInt8:
       return &unpack_rows<Block<kInt8>>;
+    case kInt4:
+      return &unpack_rows<Block<kInt4>>;
     case kE2M1:
       return &unpack_rows<Block<kE2M1>>;
     case kUInt2:

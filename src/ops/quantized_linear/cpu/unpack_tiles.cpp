@@ -132,7 +132,7 @@ TILEWRIGHT_INLINE void for_each_strip(const Unpacking& job, const Finish& finish
       first = padded[0];
       stride = kBytes;
     }
-    for_each_index<kPanelWidth / kLanes>([&]<int kPart>() {
+    for_each_index<kPanelParts>([&]<int kPart>() {
       const Strip<Tiles, kPart * kLanes> reader(first, stride);
       U32 quads[kStripQuads];
       for_each_index<kStripQuads>(
@@ -159,8 +159,7 @@ TILEWRIGHT_INLINE void unpack_as(const Unpacking& job, const Convert& convert) {
 
 template <WeightFormat kFormat, int kBits>
 [[gnu::flatten]] void unpack_codes(const Unpacking& job) {
-  const unsigned sign =
-      kFormat == kColumns && job.weight.code == WeightCode::kInt8 ? 0x80 * kEachByte : 0;
+  const unsigned sign = kFormat == kColumns ? sign_bit_of(job.weight.code) * kEachByte : 0;
   unpack_as<Tiling<kFormat, kBits>>(job, [&](U32 quad, int64_t, int) { return quad ^ sign; });
 }
 
@@ -227,7 +226,7 @@ Unpacker tile_unpacker(const WeightView& weight) {
   const bool nibbles = bits_of(weight.code) == 4;
   switch (weight.format) {
     case kColumns:
-      return &unpack_codes<kColumns, 8>;
+      return nibbles ? &unpack_codes<kColumns, 4> : &unpack_codes<kColumns, 8>;
     case kAwq:
       return nibbles ? &unpack_codes<kAwq, 4> : &unpack_codes<kAwq, 8>;
     case kWna16:

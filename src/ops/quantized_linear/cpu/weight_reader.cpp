@@ -128,7 +128,7 @@ Unpacked WeightReader::packed_panel(const OpenPanel& panel, Range inputs,
   pack_channels(DType::kFloat32, scratch,
                 rows_of_panel(weight_, panel.index, inputs.begin * bits / 8),
                 ceil_div(inputs.size() * bits, 32));
-  result.quads = scratch;
+  result.panel = scratch;
   return result;
 }
 
@@ -138,9 +138,9 @@ Unpacked WeightReader::unpack(const OpenPanel& panel, Range inputs, int64_t rows
     if (bits_of(weight_.code) == 8) return packed_panel(panel, inputs, scratch);
     const int64_t count = ceil_div(inputs.size(), 8);
     Unpacked result = packed_panel(panel, inputs, scratch + count * kCacheLine);
-    (weight_.code == kE2M1 ? expand_nibbles<true> : expand_nibbles<false>)(scratch, result.quads,
+    (weight_.code == kE2M1 ? expand_nibbles<true> : expand_nibbles<false>)(scratch, result.panel,
                                                                            count);
-    result.quads = scratch;
+    result.panel = scratch;
     return result;
   }
   // Memory should never be idle, so the unpacker and the product each prefetch for their share of

@@ -29,9 +29,9 @@ struct OpenPanel {
   }
 };
 
-/// Quads, and what the product that takes them should prefetch.
+/// A panel, and what the product that takes it should prefetch.
 struct Unpacked {
-  const std::byte* quads;
+  const std::byte* panel;
   const std::byte* upcoming;
   int64_t upcoming_bytes;
 };
