@@ -47,6 +47,12 @@ class Setup:
         return self.device == "cuda"
 
     @property
+    def has_packed_vllm_ops(self) -> bool:
+        """vLLM's builds for lower levels lack them, and in another dtype they abort."""
+        is_built = self.vllm is not None and runtime.active_isa() in ("avx512_bf16", "amx")
+        return is_built and self.dtype is torch.bfloat16
+
+    @property
     def token_counts(self) -> tuple[int, ...]:
         """For ops that only stream their rows."""
         return (1, 512, 16384) if self.on_gpu else (1, 16, 512)

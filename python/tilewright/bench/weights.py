@@ -88,6 +88,11 @@ def _codes(storage: Storage, n: int, k: int) -> Tensor:
 
 def random_weight(storage: Storage, channels: int, depth: int, dtype: torch.dtype) -> Arguments:
     format, code = storage.format, storage.code
+    if code == "float":
+        values = torch.empty(min(channels, 64), depth, dtype=dtype).normal_(std=depth**-0.5)
+        codes = values.repeat(-(-channels // 64), 1)[:channels]
+        ops.pack_weight(codes, codes.clone())
+        return {"codes": codes, "format": "packed", "code": code}
     if code in GGML_BYTES:
         return _ggml_weight(code, channels, depth)
     if format == "aqlm":

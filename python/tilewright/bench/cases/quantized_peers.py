@@ -43,12 +43,6 @@ class Layer:
         code = "e4m3" if dtype is E4M3 else "int8"
         return random_codes(self.channels, self.depth, code).view(dtype)
 
-    @property
-    def has_packed_vllm_ops(self) -> bool:
-        """vLLM's builds for lower levels lack them, and in another dtype they abort."""
-        is_built = self.setup.vllm is not None and runtime.active_isa() in ("avx512_bf16", "amx")
-        return is_built and self.x.dtype is torch.bfloat16
-
 
 Peers = Callable[[Layer], dict[str, Call]]
 
@@ -135,7 +129,7 @@ def vllm_int8(layer: Layer) -> dict[str, Call]:
         vllm.onednn_scaled_mm(out, codes, x_scales, None, None, None, handle)
 
     peers = {"vLLM oneDNN": rotating(by_handle, handles)}
-    if layer.has_packed_vllm_ops:
+    if layer.setup.has_packed_vllm_ops:
         peers["vLLM packed"] = layer.rotating(
             lambda each: vllm.int8_scaled_mm_with_quant(x, each, scales, None, x.dtype, True),
             vllm.convert_weight_packed(weight),
@@ -145,7 +139,7 @@ def vllm_int8(layer: Layer) -> dict[str, Call]:
 
 def vllm_fp8(layer: Layer) -> dict[str, Call]:
     x, vllm, scales = layer.x, layer.setup.vllm, layer.weight["scales"]
-    if not layer.has_packed_vllm_ops:
+    if not layer.setup.has_packed_vllm_ops:
         return {}
     return {
         "vLLM fp8": layer.rotating(
@@ -167,7 +161,7 @@ def _four_bit_tensors(layer: Layer, rows: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def vllm_w4a8(layer: Layer) -> dict[str, Call]:
     x, vllm = layer.x, layer.setup.vllm
-    if not layer.has_packed_vllm_ops:
+    if not layer.setup.has_packed_vllm_ops:
         return {}
     packed = vllm.convert_weight_packed_scale_zp(*_four_bit_tensors(layer, layer.depth), 0)
     return {
