@@ -12,7 +12,7 @@ from references import E2M1
 from tilewright import ops
 
 E4M3 = torch.float8_e4m3fn
-BITS = {"int8": 8, "e4m3": 8, "e2m1": 4, "uint2": 2, "uint3": 3, "uint4": 4, "uint8": 8}
+BITS = {"int8": 8, "int4": 4, "e4m3": 8, "e2m1": 4, "uint2": 2, "uint3": 3, "uint4": 4, "uint8": 8}
 
 # The byte at which each of a block's f16 factors starts. A second one scales an offset.
 _GGML_FACTORS = {
@@ -26,9 +26,9 @@ GGML_CODES = sorted(_GGML_FACTORS)
 # Formats that take scales for any groups, and their codes.
 _BYTE_CODES = ["int8", "e4m3", "e2m1", "uint4", "uint8"]
 _CODES = {
-    "rows": _BYTE_CODES,
+    "rows": [*_BYTE_CODES, "int4"],
     "packed": _BYTE_CODES,
-    "columns": ["int8"],
+    "columns": ["int8", "int4"],
     "gptq": ["uint2", "uint3", "uint4", "uint8", "e4m3"],
     "awq": ["uint4", "uint8"],
     "wna16": ["uint4"],
@@ -66,6 +66,7 @@ def fitted(kind, channels, depth):
     """The smallest shape from this one up that `kind` holds."""
     format, code = kind.split(".")
     granule = {
+        "columns": (8 if code == "int4" else 1, 1),
         "awq": (32 // BITS.get(code, 8), 1),
         "wna16": (16, 1),
         "marlin": (64, 16),
@@ -84,6 +85,8 @@ def random_bytes(*shape, below=256):
 def values_of(codes, code):
     if code == "e2m1":
         return torch.tensor(E2M1 + [-each for each in E2M1]).double()[codes.long()]
+    if code == "int4":
+        return (codes ^ 8).double() - 8
     return codes.view({"int8": torch.int8, "e4m3": E4M3}.get(code, torch.uint8)).double()
 
 

@@ -18,7 +18,8 @@ _SCALINGS = ("tensor", "token", "group")
 def inputs_of(kind):
     """The kinds of x that a kind of weight takes."""
     dtype = "e4m3" if kind.endswith("e4m3") else "int8"
-    quantized = [] if kind.startswith("aqlm") else [f"{dtype}_{each}" for each in _SCALINGS]
+    only_floats = kind.startswith("aqlm") or kind.endswith("float")
+    quantized = [] if only_floats else [f"{dtype}_{each}" for each in _SCALINGS]
     return [*FLOAT_INPUTS, *quantized]
 
 
@@ -50,7 +51,7 @@ def _scale_of_each_input(x_scales, depth, group_size):
     return x_scales.double().reshape(-1, groups)[:, group]
 
 
-def _slack(x, x_dtype, x_is_grouped, weight, on_gpu):
+def slack_of_sums(x, x_dtype, x_is_grouped, weight, on_gpu):
     """What docs/weights.md lets each sum be off by, for the float64 `x`."""
     terms = (x.abs() @ weight.magnitude.T).amax(-1, keepdim=True)
     # Tensor cores keep about 14 bits of a short sum of fp8 products.
@@ -70,7 +71,16 @@ def _slack(x, x_dtype, x_is_grouped, weight, on_gpu):
 
 
 def assert_product(
-    out, weight, x, x_scales=None, *, on_gpu, x_group_size=0, product_scale=1.0, **epilogue
+    out,
+    weight,
+    x,
+    x_scales=None,
+    *,
+    on_gpu,
+    x_group_size=0,
+    product_scale=1.0,
+    row_weights=None,
+    **epilogue,
 ):
     inputs = product_scale * references.exact(x).flatten(0, -2)
     if x_scales is not None:
@@ -78,19 +88,23 @@ def assert_product(
     if "order" in weight.arguments:
         inputs = inputs[:, weight["order"]]
     x_is_grouped = x_scales is not None and x_scales.shape[1:].numel() > 1
-    slack = _slack(inputs, x.dtype, x_is_grouped, weight, on_gpu)
-    residual_scale = epilogue.pop("residual_scale", 1.0)
-    if epilogue.get("residual") is not None:
-        epilogue["residual"] = residual_scale * references.exact(epilogue["residual"]).flatten(
-            0, -2
-        )
-    if epilogue:  # An activation is at most 1.2 steep, and a gate multiplies by its partner.
+    slack = slack_of_sums(inputs, x.dtype, x_is_grouped, weight, on_gpu)
+    residual, residual_scale = epilogue.pop("residual", None), epilogue.pop("residual_scale", 1.0)
+    if (
+        epilogue or residual is not None
+    ):  # An activation is at most 1.2 steep, and a gate multiplies by its partner.
         sums = references.linear(inputs, weight.exact, epilogue.get("bias"))
         gain = 2 * sums.abs().amax(-1, keepdim=True) + 4 if epilogue.get("gate") else 1.2
         slack = (slack.amax(-1, keepdim=True) + 2e-6) * gain
+    exact = references.linear(inputs, weight.exact, **epilogue)
+    if row_weights is not None:
+        exact, slack = exact * row_weights[:, None], slack * row_weights[:, None].abs()
+    if residual is not None:
+        exact += residual_scale * references.exact(residual).flatten(0, -2)
     largest = torch.finfo(out.dtype).max  # Beyond it, the right result is infinite.
-    exact = references.linear(inputs, weight.exact, **epilogue).clamp(-largest, largest)
-    assert_rounded(out.flatten(0, -2).clamp(-largest, largest), exact, slack)
+    assert_rounded(
+        out.flatten(0, -2).clamp(-largest, largest), exact.clamp(-largest, largest), slack
+    )
 
 
 def assert_product_of_int8_x(out, weight, x, group_size, **epilogue):

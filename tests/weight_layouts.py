@@ -40,7 +40,7 @@ def pack_codes(format, codes, bits, interleave=None):
         case "rows":
             return bit_stream(codes, bits, torch.uint8)
         case "columns":
-            return codes.T.contiguous().view(torch.int8)
+            return bit_stream(codes.T, bits, torch.int8 if bits == 8 else torch.int32)
         case "gptq":
             return bit_stream(codes, bits).T.clone(memory_format=torch.contiguous_format)
         case "awq":

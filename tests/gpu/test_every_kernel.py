@@ -8,6 +8,8 @@ from harness import assert_same_bits
 from paged import Batch
 from quantized import each_kind, usual_weight
 from quantized_products import check_rows, inputs_of
+from routes import random_ids
+from stacks import check_mixed, exact_inputs, random_stack
 from tilewright import ops
 
 E4M3 = torch.float8_e4m3fn
@@ -62,6 +64,36 @@ def test_attention(anywhere, dtype, cache_dtype, size, page_size):
 def test_quantized_linear(anywhere, kind):
     for group_size, x_kind in zip((128, 0), inputs_of(kind)[::4], strict=False):
         check_rows(anywhere, usual_weight(kind, 144, 384, group_size), x_kind, (3, 130))
+
+
+@pytest.mark.parametrize("anywhere", ["cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("kind", "x_code"),
+    [
+        ("rows.float", "none"),
+        ("columns.float", "none"),
+        ("packed.uint4", "none"),
+        ("packed.e2m1", "none"),
+        ("packed.int8", "int8"),
+        ("rows.e4m3", "e4m3"),
+    ],
+)
+def test_mix_experts(anywhere, kind, x_code):
+    up, down = (random_stack(kind, 3, *shape, 64) for shape in [(256, 192), (192, 128)])
+    for tokens in (2, 150):
+        x, ids = exact_inputs(tokens, 192, x_code), random_ids(tokens, 2, 3, skewed=True)
+        check_mixed(anywhere, x, ids, torch.rand(tokens, 2), up, down, x_code=x_code)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_sorting_across_blocks_and_windows():
+    arguments = {
+        "order": torch.zeros(9000).int(),
+        "ids": random_ids(2500, 2, 1100),
+        "experts": 1100,
+    }
+    arguments |= {"block_size": 4, "positions": torch.zeros(2500, 2).int()}
+    assert_same_tensors(called("sort_routes", on_gpu(arguments)), called("sort_routes", arguments))
 
 
 @pytest.mark.usefixtures("gpu")

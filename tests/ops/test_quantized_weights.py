@@ -2,6 +2,8 @@
 
 import itertools
 
+import re
+
 import pytest
 import torch
 from hypothesis import given
@@ -25,7 +27,7 @@ from quantized import (
 from quantized_products import check_dequantized, check_rows, strided, weight_options
 from tilewright import ops, runtime
 
-SOURCES = [kind for kind in SCALED_KINDS if not kind.startswith(("packed", "marlin_sparse"))]
+SOURCES = [kind for kind in SCALED_KINDS if not re.search(r"packed|sparse|\.int4", kind)]
 
 
 def assert_dequantizes_exactly(memory, weight):
