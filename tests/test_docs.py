@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "docs" / f"{name}.md" for name in ("ops", "compat", "transformers")]
+PAGES = [ROOT / "docs" / f"{name}.md" for name in ("ops", "experts", "compat", "transformers")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

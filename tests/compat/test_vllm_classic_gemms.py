@@ -272,7 +272,7 @@ def test_bad_arguments():
         r"`a` must have shape \[6, 256\]": lambda: marlin(sizes=(M + 1, N, K)),
         r"`codes` must have shape \[16, 128\]": lambda: marlin(sizes=(M, 64, K)),
         "`b_zeros` must be empty exactly if": lambda: marlin(zeros),
-        "must have no bias with `has_zp`, got uint4b8": lambda: marlin(zeros, has_zp=True),
+        "must have no bias with zero points, got uint4b8": lambda: marlin(zeros, has_zp=True),
         "`g_idx` must have the shape of `perm`": lambda: marlin(g_idx=perm),
         "of 4 or 8 bits, got uint3": lambda: marlin(
             kind=dataclasses.replace(TYPES.uint4, size_bits=3)

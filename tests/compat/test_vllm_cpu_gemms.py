@@ -151,7 +151,7 @@ def test_bad_arguments():
         "`quant_method_4bit` must be 0 or 1": lambda: layer.convert_weight_packed_scale_zp(
             b, b, b, 2
         ),
-        "`weight` must be a matrix": lambda: layer.convert_weight_packed(b[0]),
+        r"`out` must have shape \[any, any\]": lambda: layer.convert_weight_packed(b[0]),
         "`pack_factor` must be 8": lambda: layer.cpu_gemm_wna16(
             x, b, c, one, None, None, None, 4, "vec"
         ),

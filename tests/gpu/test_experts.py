@@ -1,4 +1,4 @@
-"""What the expert ops owe an engine on a GPU: routing that the host never sees, in bounded memory."""
+"""What the expert ops owe an engine: routing that the host never sees, in bounded memory."""
 
 import pytest
 import torch

@@ -72,6 +72,13 @@ def test_groups_of_any_size_and_a_shorter_last_one(anywhere, kind):
         check_both_inputs(anywhere, weight, kind)
 
 
+def test_a_cpu_reads_floats_that_each_hold_a_byte(cpu):
+    for shape in [(37, 141), (64, 1030)]:
+        weight = usual_weight("rows.uint4", *shape, 32, powers_of_two=True)
+        weight.arguments["codes"] = weight["codes"].float()
+        check_both_inputs(cpu, weight, "rows.uint4")
+
+
 @pytest.mark.parametrize("kind", ZERO_KINDS)
 def test_zeros_of_every_kind_and_offsets(anywhere, kind):
     for options in [{"zeros": None}, {"zeros": 0}, {"zeros": torch.uint8}, {"scales": None}]:

@@ -1,7 +1,6 @@
 """`dequantize_weight` and `repack_weight`."""
 
 import itertools
-
 import re
 
 import pytest

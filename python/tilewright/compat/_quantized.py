@@ -1,11 +1,15 @@
 """What the adapters of quantised GEMMs share."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from tilewright import ops
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 def product(x: Tensor, channels: int, dtype: torch.dtype, *weight: Any, **options: Any) -> Tensor:
@@ -38,3 +42,12 @@ def check_dtype(op: str, name: str, tensor: Tensor, *dtypes: torch.dtype) -> Non
         raise TypeError(
             f"{op}: `{name}` must be {' or '.join(map(str, dtypes))}, got {tensor.dtype}"
         )
+
+
+def choose(op: str, name: str, key: _Key, meanings: Mapping[_Key, _Value]) -> _Value:
+    """What a mode means."""
+    if key not in meanings:
+        raise ValueError(
+            f"{op}: `{name}` must be one of {', '.join(map(str, meanings))}, got {key!r}"
+        )
+    return meanings[key]

@@ -14,7 +14,12 @@ from tilewright.ops._latent_cache import quantize_latent, store_latent, write_la
 from tilewright.ops._linear import gather_packed_rows, linear, pack_weight
 from tilewright.ops._norm import rms_norm
 from tilewright.ops._quantize import activate_quantize, dequantize, quantize, rms_norm_quantize
-from tilewright.ops._quantized_linear import dequantize_weight, quantized_linear, repack_weight
+from tilewright.ops._quantized_linear import (
+    SCALE_TILE,
+    dequantize_weight,
+    quantized_linear,
+    repack_weight,
+)
 from tilewright.ops._rotary import rotary
 from tilewright.ops._routing import (
     combine_routes,
@@ -37,6 +42,7 @@ from tilewright.ops._types import (
 )
 
 __all__ = [
+    "SCALE_TILE",
     "Activation",
     "Formula",
     "Gate",

@@ -3,6 +3,9 @@ from torch import Tensor
 from tilewright.ops._define import Written, op
 from tilewright.ops._types import Activation, Gate, WeightCode, WeightFormat
 
+SCALE_TILE = 32
+"""The channels whose scales and zeros `repack_weight` keeps together."""
+
 
 @op
 def quantized_linear(

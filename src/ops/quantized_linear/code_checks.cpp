@@ -63,15 +63,23 @@ WeightShape granule_of(WeightFormat format, WeightCode code) {
   }
 }
 
+const Argument& require_bytes_or_words(const Argument& argument) {
+  return argument.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3, DType::kInt32});
+}
+
 void check_code_rows(const Checks& checks, const Argument& argument, const char* name,
                      const Tensor& codes, WeightCode code, WeightShape shape) {
   if (code == kFloat) {
     argument.shape({shape.channels, shape.depth});
     return;
   }
+  if (code == kUInt4 && codes.dtype == DType::kFloat32) {
+    argument.shape({shape.channels, ceil_div(shape.depth, 2)});
+    return;
+  }
   if (!is_ggml(code)) {
-    argument.dtype({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3, DType::kInt32})
-        .shape({shape.channels, ceil_div(shape.depth * bits_of(code), 8 * size_of(codes.dtype))});
+    require_bytes_or_words(argument).shape(
+        {shape.channels, ceil_div(shape.depth * bits_of(code), 8 * size_of(codes.dtype))});
     return;
   }
   const int64_t bytes = visit_code(code, [&]<WeightCode kCode>() {
@@ -92,8 +100,9 @@ ByteRows byte_rows_of(const Tensor& tensor) {
 
 WeightShape capacity_of(const Tensor& codes, WeightFormat format, WeightCode code) {
   const int64_t rows = codes.size(0);
+  const int64_t bytes_each = codes.dtype == DType::kFloat32 ? 1 : size_of(codes.dtype);
   const int64_t fields =
-      code == kFloat ? codes.size(1) : codes.size(1) * size_of(codes.dtype) * 8 / bits_of(code);
+      code == kFloat ? codes.size(1) : codes.size(1) * bytes_each * 8 / bits_of(code);
   switch (format) {
     case kColumns:
     case kAwq:
@@ -133,6 +142,10 @@ ByteRows check_codes(const Checks& checks, const Argument& argument, const char*
   switch (format) {
     case kRows:
     case kPacked:
+      // Only a CPU reads floats that each hold a byte, and only in rows.
+      if (code != kFloat && (format == kPacked || codes.device.kind != DeviceKind::kCpu)) {
+        require_bytes_or_words(argument);
+      }
       check_code_rows(checks, argument, name, codes, code, shape);
       break;
     case kColumns:

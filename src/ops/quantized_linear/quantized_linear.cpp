@@ -36,6 +36,7 @@ RepackWeightParams check_repack(Checks& checks, const Tensor& out, const Quantiz
   left_out("groups", !weight.groups);
   left_out("global_scale", !weight.global_scale);
   const Argument argument = checks.output("out", out).shape({kAnySize, kAnySize});
+  checks.require(out.dtype != DType::kFloat32, "out", "be bytes or words", "float32");
   Checks(RepackWeightParams::kName).input("codes", weight.codes).shape({kAnySize, kAnySize});
 
   // Either side may have padded its last word.

@@ -82,7 +82,9 @@ WeightView check_weight(Checks& checks, const QuantizedWeight& weight, WeightSha
                   .depth = shape.depth,
                   .format = weight.format,
                   .code = code,
-                  .float_dtype = code == kFloat ? weight.codes.dtype : DType::kOther};
+                  .float_dtype = code == kFloat || weight.codes.dtype == DType::kFloat32
+                                     ? weight.codes.dtype
+                                     : DType::kOther};
   view.codes = check_codes(checks, checks.input("codes", weight.codes), "codes", weight.codes,
                            weight.format, code, shape);
   check_unused(checks, weight);

@@ -13,6 +13,7 @@ from tilewright.bench.cases import (
     model,
     quantize,
     quantized,
+    routing,
     sampling,
 )
 
@@ -26,6 +27,7 @@ FAMILIES: dict[str, Callable[[Setup], Builders]] = {
     "quantized": quantized.cases,
     "experts": experts.cases,
     "lora": lora.cases,
+    "routing": routing.cases,
     "attention": attention.cases,
     "cache": cache.cases,
     "sampling": sampling.cases,

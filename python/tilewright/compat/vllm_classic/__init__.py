@@ -24,11 +24,17 @@ from tilewright.compat.vllm_classic._elementwise import (
     rotary_embedding,
     silu_and_mul,
 )
+from tilewright.compat.vllm_classic._experts import (
+    invoke_fused_moe_kernel,
+    moe_align_block_size,
+    topk_softmax,
+)
 from tilewright.compat.vllm_classic._gguf import (
     ggml_dequantize,
     ggml_mul_mat_a8,
     ggml_mul_mat_vec_a8,
 )
+from tilewright.compat.vllm_classic._lora import sbgmv_expand, sbgmv_shrink
 from tilewright.compat.vllm_classic._machete import (
     machete_gemm,
     machete_prepack_B,
@@ -43,6 +49,7 @@ from tilewright.compat.vllm_classic._marlin import (
     gptq_marlin_moe_repack,
     gptq_marlin_repack,
     marlin_gemm,
+    marlin_gemm_moe,
     marlin_qqq_gemm,
 )
 from tilewright.compat.vllm_classic._quantize import (
@@ -82,17 +89,23 @@ __all__ = [
     "gptq_marlin_moe_repack",
     "gptq_marlin_repack",
     "gptq_shuffle",
+    "invoke_fused_moe_kernel",
     "linear_w8a16",
     "machete_gemm",
     "machete_prepack_B",
     "machete_supported_schedules",
     "marlin_gemm",
+    "marlin_gemm_moe",
     "marlin_qqq_gemm",
+    "moe_align_block_size",
     "permute_cols",
     "rms_norm",
     "rotary_embedding",
+    "sbgmv_expand",
+    "sbgmv_shrink",
     "scalar_types",
     "scaled_fp8_quant",
     "scaled_int8_quant",
     "silu_and_mul",
+    "topk_softmax",
 ]

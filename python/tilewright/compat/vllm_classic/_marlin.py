@@ -1,5 +1,7 @@
 """Marlin and its relatives. No kernel here needs `workspace`, so it stays as it was."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,29 @@ def marlin_gemm(
     return product(a, size_n, a.dtype, b_q_weight, b_scales, format="marlin", code="uint4")
 
 
+def _described(
+    op: str, b_zeros: Tensor, g_idx: Tensor, perm: Tensor, b_q_type: AnyScalarType, is_k_full: bool
+) -> dict[str, Any]:
+    """The native options of a weight in Marlin's tiles, where an empty tensor is an absent one."""
+    code = code_of_type(op, "b_q_type", b_q_type)
+    zeros, groups, order = unless_empty(b_zeros), unless_empty(g_idx), unless_empty(perm)
+    if zeros is not None and b_q_type.bias:
+        raise ValueError(f"{op}: `b_q_type` must have no bias with zero points, got {b_q_type}")
+    if (groups is None) != (order is None) or (order is not None and g_idx.shape != perm.shape):
+        raise ValueError(
+            f"{op}: `g_idx` must have the shape of `perm`, {list(perm.shape)}, "
+            f"got {list(g_idx.shape)}"
+        )
+    return {
+        "zeros": zeros,
+        "format": "marlin",
+        "code": code,
+        "zero": b_q_type.bias if zeros is None else -1,
+        "groups": None if is_k_full else groups,
+        "order": order,
+    }
+
+
 def gptq_marlin_gemm(
     a: Tensor,
     b_q_weight: Tensor,
@@ -49,33 +74,58 @@ def gptq_marlin_gemm(
     """`is_k_full` promises equal groups, so `g_idx` is not read. Sums are always f32."""
     op = "gptq_marlin_gemm"
     _check_sizes(op, a, size_m, size_n, size_k)
-    code = code_of_type(op, "b_q_type", b_q_type)
-    zeros, groups, order = unless_empty(b_zeros), unless_empty(g_idx), unless_empty(perm)
-    if has_zp and b_q_type.bias:
-        raise ValueError(f"{op}: `b_q_type` must have no bias with `has_zp`, got {b_q_type}")
-    if has_zp == (zeros is None):
+    if has_zp == (unless_empty(b_zeros) is None):
         raise ValueError(
             f"{op}: `b_zeros` must be empty exactly if `has_zp` is false, "
             f"got shape {list(b_zeros.shape)}"
         )
-    if (groups is None) != (order is None) or (order is not None and g_idx.shape != perm.shape):
+    weight = _described(op, b_zeros, g_idx, perm, b_q_type, is_k_full)
+    return product(a, size_n, a.dtype, b_q_weight, b_scales, **weight)
+
+
+def marlin_gemm_moe(
+    a: Tensor,
+    b_q_weights: Tensor,
+    sorted_ids: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    b_scales: Tensor,
+    b_zero_points: Tensor,
+    g_idx: Tensor,
+    perm: Tensor,
+    workspace: Tensor,
+    b_q_type: AnyScalarType,
+    size_m: int,
+    size_n: int,
+    size_k: int,
+    is_k_full: bool,
+    num_experts: int,
+    topk: int,
+    moe_block_size: int,
+    replicate_input: bool,
+    apply_weights: bool,
+) -> Tensor:
+    """`gptq_marlin_gemm` for each route, as `[size_m, topk, size_n]`.
+
+    `a` has a row for each token if `replicate_input`, or else for each route. `sorted_ids` and
+    `moe_block_size` say again what `topk_ids` does, and are not read.
+    """
+    op = "marlin_gemm_moe"
+    _check_sizes(op, a, size_m * (1 if replicate_input else topk), size_n, size_k)
+    if topk_ids.shape != (size_m, topk):
         raise ValueError(
-            f"{op}: `g_idx` must have the shape of `perm`, {list(perm.shape)}, "
-            f"got {list(g_idx.shape)}"
+            f"{op}: `topk_ids` must have shape [{size_m}, {topk}], got {list(topk_ids.shape)}"
         )
-    return product(
-        a,
-        size_n,
-        a.dtype,
-        b_q_weight,
-        b_scales,
-        zeros,
-        format="marlin",
-        code=code,
-        zero=-1 if has_zp else b_q_type.bias,
-        groups=None if is_k_full else groups,
-        order=order,
-    )
+    if b_q_weights.shape[:1] != (num_experts,):
+        raise ValueError(
+            f"{op}: `b_q_weights` must have {num_experts} experts, "
+            f"got shape {list(b_q_weights.shape)}"
+        )
+    weight = _described(op, b_zero_points, g_idx, perm, b_q_type, is_k_full)
+    out = a.new_zeros(size_m, topk, size_n)
+    factors = topk_weights if apply_weights else None
+    ops.grouped_linear(out, a, b_q_weights, b_scales, **weight, ids=topk_ids, row_weights=factors)
+    return out
 
 
 def fp8_marlin_gemm(
@@ -169,11 +219,7 @@ def _to_marlin(
             f"got {perms.numel()} in all"
         )
     out = experts.new_empty(len(experts), (size_k + 15) // 16, size_n * num_bits // 2)
-    for expert in range(len(experts)):
-        order = None if perms is None else perms[expert]
-        ops.repack_weight(
-            out[expert], experts[expert], format=format, code=code, order=order, out_format="marlin"
-        )
+    ops.repack_weight(out, experts, format=format, code=code, order=perms, out_format="marlin")
     return out
 
 

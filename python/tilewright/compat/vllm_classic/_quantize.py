@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
+from tilewright.compat._quantized import choose
 from tilewright.compat._scales import require_count
 
 _FP8_KINDS = {
@@ -70,11 +71,7 @@ def scaled_int8_quant(
 
 def convert_fp8(output: Tensor, input: Tensor, scale: float = 1.0, kv_dtype: str = "fp8") -> None:
     """To a tensor of bytes, fp8(input / scale). From one, its values times `scale`."""
-    kind = _FP8_KINDS.get(kv_dtype)
-    if kind is None:
-        raise ValueError(
-            f"convert_fp8: `kv_dtype` must be one of {', '.join(_FP8_KINDS)}, got {kv_dtype!r}"
-        )
+    kind = choose("convert_fp8", "kv_dtype", kv_dtype, _FP8_KINDS)
     scales = input.new_full((1,), scale, dtype=torch.float32)
     if output.is_contiguous() and input.is_contiguous() and output.shape == input.shape:
         output, input = output.view(-1), input.view(-1)  # A cache's own rows are short.

@@ -20,6 +20,12 @@ from tilewright.compat.vllm_cpu._elementwise import (
     rotary_embedding,
     silu_and_mul,
 )
+from tilewright.compat.vllm_cpu._experts import (
+    cpu_fused_moe,
+    dynamic_4bit_int_moe,
+    fused_experts_cpu,
+    prepack_moe_weight,
+)
 from tilewright.compat.vllm_cpu._handlers import (
     create_onednn_mm_handler,
     create_onednn_scaled_mm_handler,
@@ -56,14 +62,17 @@ __all__ = [
     "cpu_attention_with_kv_cache",
     "cpu_attn_has_isa",
     "cpu_attn_reshape_and_cache",
+    "cpu_fused_moe",
     "cpu_gemm_wna16",
     "create_onednn_mm_handler",
     "create_onednn_scaled_mm_handler",
+    "dynamic_4bit_int_moe",
     "dynamic_per_token_scaled_fp8_quant",
     "dynamic_scaled_fp8_quant",
     "dynamic_scaled_int8_quant",
     "fp8_scaled_mm_cpu",
     "fused_add_rms_norm",
+    "fused_experts_cpu",
     "gelu_and_mul",
     "gelu_fast",
     "gelu_new",
@@ -77,6 +86,7 @@ __all__ = [
     "is_onednn_acl_supported",
     "onednn_mm",
     "onednn_scaled_mm",
+    "prepack_moe_weight",
     "release_dnnl_matmul_handler",
     "rms_norm",
     "rotary_embedding",

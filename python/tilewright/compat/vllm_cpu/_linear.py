@@ -15,29 +15,15 @@ _BYTE_CODES: dict[torch.dtype, ops.WeightCode] = {
     torch.uint8: "e2m1",
 }
 _MIN_AMAX = 1e-7  # Of a row that a GEMM quantises for itself.
-_TILE = 32  # The channels whose scales `ops.repack_weight` keeps together.
-
-
-def _each_expert(op: str, weight: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
-    """The tensors themselves if `weight` is a matrix, or else their slices for each expert."""
-    if weight.ndim == 2:
-        return [(weight, *others)]
-    if weight.ndim != 3 or any(other.shape[:1] != weight.shape[:1] for other in others):
-        raise ValueError(
-            f"{op}: `weight` must be a matrix, or like the other tensors have one for each expert, "
-            f"got shape {list(weight.shape)}"
-        )
-    return [tuple(each[expert] for each in (weight, *others)) for expert in range(len(weight))]
 
 
 def convert_weight_packed(weight: Tensor) -> Tensor:
     """Floats, int8, e4m3, or uint8 with two MXFP4 codes in each."""
     packed = torch.empty_like(weight, memory_format=torch.contiguous_format)
-    if weight.dtype not in _BYTE_CODES:
+    if weight.dtype in _BYTE_CODES:
+        ops.repack_weight(packed, weight, code=_BYTE_CODES[weight.dtype])
+    else:
         ops.pack_weight(packed, weight)
-        return packed
-    for codes, out in _each_expert("convert_weight_packed", weight, packed):
-        ops.repack_weight(out, codes, code=_BYTE_CODES[weight.dtype])
     return packed
 
 
@@ -58,22 +44,20 @@ def convert_weight_packed_scale_zp(
     is_gptq = quant_method_4bit == 1
     *experts, groups, channels = scales.shape
     depth = weight.shape[-2] * (8 if is_gptq else 1)
-    tiles = (*experts, (channels + _TILE - 1) // _TILE, groups, _TILE)
-    packed = (
-        weight.new_empty((*experts, channels, (depth + 1) // 2), dtype=torch.uint8),
-        weight.new_empty(tiles, dtype=torch.uint8),
-        scales.new_empty(tiles),
+    tiles = (*experts, -(-channels // ops.SCALE_TILE), groups, ops.SCALE_TILE)
+    codes = weight.new_empty((*experts, channels, (depth + 1) // 2), dtype=torch.uint8)
+    zeros_out, scales_out = codes.new_empty(tiles), scales.new_empty(tiles)
+    ops.repack_weight(
+        codes,
+        weight,
+        scales,
+        qzeros,
+        format="gptq" if is_gptq else "awq",
+        code="uint4",
+        scales_out=scales_out,
+        zeros_out=zeros_out,
     )
-    for *source, out, zeros_out, scales_out in _each_expert(op, weight, scales, qzeros, *packed):
-        ops.repack_weight(
-            out,
-            *source,
-            format="gptq" if is_gptq else "awq",
-            code="uint4",
-            scales_out=scales_out,
-            zeros_out=zeros_out,
-        )
-    return packed
+    return codes, zeros_out, scales_out
 
 
 def weight_packed_linear(mat1: Tensor, mat2: Tensor, bias: Tensor | None, is_vnni: bool) -> Tensor:
@@ -106,6 +90,13 @@ def int8_scaled_mm_with_quant(
     )
 
 
+def check_block_size(op: str, block_size: Sequence[int] | None) -> Sequence[int]:
+    """The channels and the inputs that share a scale."""
+    if block_size is None or len(block_size) != 2 or min(block_size) < 1:
+        raise ValueError(f"{op}: `block_size` must be two positive sizes, got {block_size}")
+    return block_size
+
+
 def fp8_scaled_mm_cpu(
     mat1: Tensor,
     mat2: Tensor,
@@ -117,10 +108,7 @@ def fp8_scaled_mm_cpu(
 ) -> Tensor:
     """The same for an e4m3 `mat2`, with a scale for each block. `mat1` is not quantised."""
     check_dtype("fp8_scaled_mm_cpu", "mat2", mat2, torch.float8_e4m3fn)
-    if len(block_size) != 2 or min(block_size) < 1:
-        raise ValueError(
-            f"fp8_scaled_mm_cpu: `block_size` must be two positive sizes, got {list(block_size)}"
-        )
+    channels_per_scale, group_size = check_block_size("fp8_scaled_mm_cpu", block_size)
     return product(
         mat1,
         len(mat2),
@@ -129,8 +117,8 @@ def fp8_scaled_mm_cpu(
         scales2,
         format="packed" if is_vnni else "rows",
         code="e4m3",
-        channels_per_scale=block_size[0],
-        group_size=block_size[1],
+        channels_per_scale=channels_per_scale,
+        group_size=group_size,
         bias=bias,
     )
 

@@ -44,6 +44,27 @@ template <WeightCode kCode>
 
 }  // namespace
 
+void unpack_bytes_in_floats(const Unpacking& job) {
+  constexpr int64_t kBytes = kUnitInputs / 2;
+  alignas(kCacheLine) std::byte bytes[kPanelWidth][kBytes] = {};
+  const WeightView unit{.channels = kPanelWidth, .codes = {bytes[0], kBytes, kBytes}};
+  const ChannelRows rows = rows_of_panel(job.weight, job.panel, 0);
+  Prefetcher ahead = job.ahead;
+  std::byte* quads = job.quads;
+  for (int64_t first = job.inputs.begin; first < job.inputs.end; first += kUnitInputs) {
+    const int64_t inputs = std::min(kUnitInputs, job.inputs.end - first);
+    for (int channel = 0; channel < kPanelWidth; ++channel) {
+      const float* const values = reinterpret_cast<const float*>(rows[channel]) + first / 2;
+      vectorize<kLanes>(ceil_div(inputs, 2), [&](int64_t i, auto lanes) {
+        store_bytes(bytes[channel] + i, round_to_integers(load(values + i, lanes)) & 0xFF, Full{});
+      });
+      ahead.advance(kBytes * sizeof(float) / kCacheLine);
+    }
+    unpack_rows<Block<WeightCode::kUInt4>>({unit, 0, {0, inputs}, quads, nullptr, {bytes[0]}});
+    quads += panel_bytes(DType::kUInt8, kUnitInputs);
+  }
+}
+
 Unpacker stream_unpacker(const WeightView& weight) {
   using enum WeightCode;
   const bool gptq = weight.format == WeightFormat::kGptq;

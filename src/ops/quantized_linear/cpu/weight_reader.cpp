@@ -66,6 +66,9 @@ WeightReader::WeightReader(const WeightView& weight)
       shared_zero_ = Block<kCode>::kZero;
       has_offsets_ = shared_zero_ == 0;
     });
+  } else if (weight.float_dtype == DType::kFloat32) {
+    unpack_ = &unpack_bytes_in_floats;
+    unit_bytes_ *= sizeof(float);
   } else if (!holds_panels(weight.format, weight.codes)) {
     const bool streams = is_in_rows() || weight.format == kGptq;
     unpack_ = streams ? stream_unpacker(weight) : tile_unpacker(weight);

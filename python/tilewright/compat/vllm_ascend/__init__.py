@@ -1,0 +1,29 @@
+"""The op layer of vLLM-Ascend (`torch.ops._C_ascend`)."""
+
+from tilewright.compat.vllm_ascend._experts import (
+    grouped_matmul_swiglu_quant,
+    grouped_matmul_swiglu_quant_weight_nz_tensor_list,
+    moe_grouped_matmul,
+)
+from tilewright.compat.vllm_ascend._lora import bgmv_expand, bgmv_shrink, sgmv_expand, sgmv_shrink
+from tilewright.compat.vllm_ascend._routing import moe_gating_top_k, npu_moe_init_routing_custom
+from tilewright.compat.vllm_ascend._rows import (
+    npu_add_rms_norm_bias,
+    npu_apply_top_k_top_p,
+    npu_gemma_rms_norm,
+)
+
+__all__ = [
+    "bgmv_expand",
+    "bgmv_shrink",
+    "grouped_matmul_swiglu_quant",
+    "grouped_matmul_swiglu_quant_weight_nz_tensor_list",
+    "moe_gating_top_k",
+    "moe_grouped_matmul",
+    "npu_add_rms_norm_bias",
+    "npu_apply_top_k_top_p",
+    "npu_gemma_rms_norm",
+    "npu_moe_init_routing_custom",
+    "sgmv_expand",
+    "sgmv_shrink",
+]
