@@ -26,7 +26,11 @@ def model(family, kind, dtype=torch.float32, **changes):
     """In f32, for a model that was quantised in `dtype`."""
     stock = tiny_models.model(family, **changes)
     for name, module in stock.named_modules():
-        if isinstance(module, nn.Linear) and "vision" not in name:
+        if name.endswith(".experts"):
+            for stack in (module.gate_up_proj.data, module.down_proj.data):
+                for matrix in stack.mT if module.is_transposed else stack:
+                    matrix.copy_(_rounded(matrix.contiguous(), kind, dtype))
+        elif isinstance(module, nn.Linear) and "vision" not in name and not name.endswith("_gate"):
             values = _rounded(module.weight, "int8" if name == "lm_head" else kind, dtype)
             module.weight.data.copy_(values)
     return stock

@@ -1,8 +1,9 @@
 """Tiny quantised checkpoints, each with a transformers model that holds its exact weights."""
 
-import json
+import re
 
 import torch
+import transformers
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
@@ -16,6 +17,7 @@ import weight_layouts as layouts
 
 E4M3 = torch.float8_e4m3fn
 _SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 4}
+_LINEAR_WEIGHT = re.compile(r"(_proj|\.w[123])\.weight$")
 _STATIC_INPUT = {
     "input_scale": torch.tensor([0.0625]),
     "input_zero_point": torch.tensor([-9]).char(),
@@ -25,15 +27,23 @@ _STATIC_INPUT = {
 def save(folder, family, scheme):
     """`scheme` is a configuration, and a function from a weight to its tensors and their value."""
     config, compress = scheme
-    tensors = load_file(tiny_models.save(folder, family, **_SHAPE) / "model.safetensors")
-    reference = tiny_models.model(family, **_SHAPE)
-    for name, linear in reference.model.named_modules(prefix="model"):
-        if isinstance(linear, nn.Linear):
-            stored, linear.weight.data = compress(tensors.pop(f"{name}.weight"))
-            tensors |= {f"{name}.{key}": each.contiguous().clone() for key, each in stored.items()}
-    save_file(tensors, folder / "model.safetensors")
-    settings = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
+    shape = _SHAPE | tiny_models.every_route(family)
+    shape |= {"moe_intermediate_size": 128} if family == "qwen3_moe" else {}
+    tensors = load_file(tiny_models.save(folder, family, **shape) / "model.safetensors")
+    stored, values = dict(tensors), dict(tensors)
+    for name in filter(_LINEAR_WEIGHT.search, sorted(tensors)):
+        parts, values[name] = compress(stored.pop(name))
+        stored |= {name.removesuffix("weight") + key: each for key, each in parts.items()}
+
+    def write(tensors):
+        copies = {name: each.contiguous().clone() for name, each in tensors.items()}
+        (folder / "model.safetensors").unlink()  # The reference has the old file mapped.
+        save_file(copies, folder / "model.safetensors")
+
+    write(values)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    write(stored)
+    tiny_models.mark_quantized(folder, config)
     return reference
 
 
@@ -88,6 +98,7 @@ def fp8(block=None):
         return stored | {"weight": codes}, codes.float() * each
 
     options = {"weight_block_size": block} if block else {}
+    options["ignored_layers"] = [f"model.layers.{index}.mlp.gate" for index in range(2)]
     return {"quant_method": "fp8", "activation_scheme": "dynamic", **options}, compress
 
 
@@ -111,7 +122,7 @@ def compressed(format, inputs=None, **options):
         return stored, fake_quantize(weight, scales, zeros, args, global_scale=factor)
 
     groups = {"group_0": scheme.model_dump(mode="json")}
-    config = {"format": format, "config_groups": groups, "ignore": ["lm_head"]}
+    config = {"format": format, "config_groups": groups, "ignore": ["lm_head", r"re:.*\.gate$"]}
     return {"quant_method": "compressed-tensors", **config}, compress
 
 
@@ -134,6 +145,9 @@ def round_inputs(model, dynamic, symmetric):
             parts = (quantizers.codes_of(x, torch.int8, *grid), *grid)
         return quantizers.dequantize(*parts).float()
 
-    for linear in model.model.modules():
-        if isinstance(linear, nn.Linear):
-            linear.register_forward_pre_hook(rounded)
+    for module in model.model.modules():
+        if isinstance(module, nn.Linear):
+            module.register_forward_pre_hook(rounded)
+        elif hasattr(module, "_apply_gate"):  # Experts.
+            module.register_forward_pre_hook(lambda _, given: (rounded(_, given[:1]), *given[1:]))
+            module._apply_gate = lambda x, gate=module._apply_gate: rounded(None, [gate(x)])

@@ -1,5 +1,7 @@
 """Compares a vLLM engine with a transformers model."""
 
+from itertools import repeat
+
 import torch
 from vllm import SamplingParams
 
@@ -10,8 +12,11 @@ _LONG = tiny_models.tokens(100).tolist()
 PROMPTS = [_LONG[:70], [9], _LONG[70:93], _LONG[:45], _LONG[:33] + _LONG[80:]]
 
 
-def logprob_errors(llm, reference, prompt_logprobs=None):
-    """Of every token's logprob at each generated position, and of the prompt's own if asked."""
+def logprob_errors(llm, reference, prompt_logprobs=None, adapters=None):
+    """Of every token's logprob at each generated position, and of the prompt's own if asked.
+
+    With `adapters`, each prompt has its own, and `reference` is a list with a model for each.
+    """
     settings = SamplingParams(
         seed=1,
         detokenize=False,
@@ -21,10 +26,11 @@ def logprob_errors(llm, reference, prompt_logprobs=None):
         prompt_logprobs=prompt_logprobs,
     )
     errors, cached = [], 0
-    for result in llm.generate(PROMPTS, settings, use_tqdm=False):
+    results = llm.generate(PROMPTS, settings, use_tqdm=False, lora_request=adapters)
+    for result, model in zip(results, reference if adapters else repeat(reference), strict=False):
         prompt, (answer,) = result.prompt_token_ids, result.outputs
         with torch.no_grad():
-            logits = reference(torch.tensor([[*prompt, *answer.token_ids]])).logits[0]
+            logits = model(torch.tensor([[*prompt, *answer.token_ids]])).logits[0]
         reported = [*(result.prompt_logprobs or [None] * len(prompt))[1:], *answer.logprobs]
         for exact, step in zip(logits.log_softmax(-1).tolist(), reported, strict=False):
             errors += [each.logprob - exact[token] for token, each in (step or {}).items()]

@@ -5,6 +5,7 @@ a family, add an entry to `FAMILIES`.
 """
 
 import copy
+import json
 
 import tokenizers
 import torch
@@ -34,6 +35,14 @@ _COMMON = {
 }
 _MIXED_LAYERS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = _MIXED_LAYERS | {"query_pre_attn_scalar": 20}
+_ROUTES = {"num_experts_per_tok": 2}
+_QWEN_EXPERTS = _ROUTES | {"num_experts": 5, "moe_intermediate_size": 44}
+_EXPERTS = _ROUTES | {"num_local_experts": 5}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+_GPT_OSS = {
+    "rms_norm_eps": 1e-5,  # vLLM takes no other.
+    "rope_parameters": YARN | {"rope_theta": 500.0, "beta_fast": 32.0, "beta_slow": 1.0},
+}
 _VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -50,13 +59,31 @@ FAMILIES = {
     "qwen3": {},
     "gemma3_text": _GEMMA,
     "gemma3": _GEMMA,
+    "mixtral": _EXPERTS | {"sliding_window": WINDOW},
+    "qwen3_moe": _QWEN_EXPERTS | {"norm_topk_prob": True},
+    "gpt_oss": _EXPERTS | _MIXED_LAYERS | _GPT_OSS,
 }
 """By model type, the settings that turn on what is particular to it."""
+
+RELATIVES = {
+    "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 52},
+    "olmoe": _ROUTES | {"num_experts": 5, "head_dim": 18},
+    "granitemoe": _EXPERTS
+    | {f"{part}_multiplier": 0.6 for part in ("embedding", "residual", "attention")}
+    | {"logits_scaling": 2.0},
+}
+"""The same, for those that differ too little from one above to need every test."""
+
+
+def every_route(family):
+    """For tests in 16 bits, where rounding could otherwise send a token to another expert."""
+    has_experts = "num_experts_per_tok" in (FAMILIES | RELATIVES)[family]
+    return {"num_experts_per_tok": 5} if has_experts else {}
 
 
 def config(family, **changes):
     """`changes` go to the text model's configuration."""
-    settings = copy.deepcopy(_COMMON | FAMILIES.get(family, {}) | changes)
+    settings = copy.deepcopy(_COMMON | (FAMILIES | RELATIVES).get(family, {}) | changes)
     if family == "gemma3":
         settings = {
             "text_config": settings,
@@ -69,7 +96,9 @@ def config(family, **changes):
 
 def model(family, dtype=torch.float32, kind=transformers.AutoModelForCausalLM, seed=0, **changes):
     """The same weights in every dtype: all three hold them exactly."""
-    built = kind.from_config(config(family, **changes), dtype=dtype).eval()
+    # transformers' faster experts need rows that are a multiple of 16 bytes.
+    options = {"dtype": dtype, "experts_implementation": "eager"}
+    built = kind.from_config(config(family, **changes), **options).eval()
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in built.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
@@ -108,6 +137,13 @@ def save(folder, family, dtype=torch.float32, **changes):
     model(family, dtype, **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def mark_quantized(folder, quantization):
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(settings | {"quantization_config": quantization})
+    )
 
 
 def padded(ids, lengths, side):

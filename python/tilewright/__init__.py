@@ -5,16 +5,18 @@
 """
 
 from importlib import import_module
+from os import PathLike, fspath
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
     from tilewright import compat, ops, runtime
     from tilewright.integrations.matrices import Weights
 
-__all__ = ["accelerate", "compat", "ops", "runtime"]
+__all__ = ["accelerate", "compat", "from_pretrained", "ops", "runtime"]
 
 _Model = TypeVar("_Model", bound="nn.Module")
 
@@ -32,6 +34,22 @@ def accelerate(model: _Model, weights: "Weights | None" = None) -> _Model:
 
     convert(model, weights)
     return model
+
+
+def from_pretrained(
+    name: str | PathLike[str],
+    *,
+    dtype: "str | torch.dtype" = "auto",
+    device: "str | torch.device" = "cpu",
+    weights: "Weights | None" = None,
+) -> Any:
+    """Load a causal language model from a Hugging Face name or a folder, and `accelerate` it.
+
+    Unlike transformers' own loader, this keeps the experts of a gpt-oss checkpoint in MXFP4.
+    """
+    from tilewright.integrations.transformers.loading import load_model
+
+    return load_model(fspath(name), dtype, device, weights)
 
 
 def __getattr__(name: str) -> ModuleType:

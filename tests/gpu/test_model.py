@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import dequantized_models
+import mxfp4_models
 import tilewright
 import tiny_models
 from tilewright.integrations.transformers import generation, loading
-from tiny_models import FAMILIES, padded, tokens
+from tiny_models import FAMILIES, RELATIVES, padded, tokens
 
 pytestmark = pytest.mark.usefixtures("gpu")
-each_family = pytest.mark.parametrize("family", FAMILIES)
+each_family = pytest.mark.parametrize("family", FAMILIES | RELATIVES)
 
 
 @pytest.fixture(autouse=True)
@@ -53,8 +54,10 @@ def test_padded_batches(family, side):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_error_is_within_stocks(family, dtype):
     ids = tokens(12, 100).cuda()
-    exact = tiny_models.model(family).cuda()(ids).logits
-    stock, ours = ((model(ids).logits - exact).square().mean() for model in pair(family, dtype))
+    changes = tiny_models.every_route(family)
+    exact = tiny_models.model(family, **changes).cuda()(ids).logits
+    models = pair(family, dtype, **changes)
+    stock, ours = ((model(ids).logits - exact).square().mean() for model in models)
     assert ours.sqrt() <= 1.25 * stock.sqrt()
 
 
@@ -66,19 +69,49 @@ def test_decoding_is_replayed_and_gives_stocks_tokens(family, replays):
     assert len(replays) == 38
 
 
-@pytest.mark.parametrize("kind", dequantized_models.KINDS)
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 0.04), (torch.float16, 0.005)])
-def test_quantised_weights_in_prefill_and_replayed_steps(kind, tied, dtype, most, replays):
-    changes = {"attention_bias": True, "tie_word_embeddings": tied}
-    ours = tilewright.accelerate(tiny_models.model("llama", dtype, **changes).cuda(), kind)
+def errors_in_prefill_and_steps(ours, reference):
     ids = tokens(2, 50)
     first = ours(ids[:, :40].cuda())
     steps = [ours(ids[:, i : i + 1].cuda(), past_key_values=first[1]) for i in range(40, 50)]
-    expected = dequantized_models.model("llama", kind, dtype, **changes)(ids).logits
-    errors = torch.cat([each.logits for each in (first, *steps)], 1).cpu() - expected
-    assert errors[:, :40].square().mean().sqrt() < most
-    assert errors[:, 40:].square().mean().sqrt() < most
+    errors = torch.cat([each.logits for each in (first, *steps)], 1).cpu() - reference(ids).logits
+    return errors.split(40, 1)
+
+
+each_16_bit = pytest.mark.parametrize(
+    ("dtype", "most"), [(torch.bfloat16, 0.04), (torch.float16, 0.005)]
+)
+
+
+@pytest.mark.parametrize("kind", dequantized_models.KINDS)
+@pytest.mark.parametrize("tied", [False, True])
+@each_16_bit
+def test_quantised_weights_in_prefill_and_replayed_steps(kind, tied, dtype, most, replays):
+    changes = {"attention_bias": True, "tie_word_embeddings": tied}
+    ours = tilewright.accelerate(tiny_models.model("llama", dtype, **changes).cuda(), kind)
+    reference = dequantized_models.model("llama", kind, dtype, **changes)
+    for errors in errors_in_prefill_and_steps(ours, reference):
+        assert errors.square().mean().sqrt() < most
+    assert len(replays) == 9
+
+
+@pytest.mark.parametrize("kind", dequantized_models.KINDS)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen2_moe"])
+@each_16_bit
+def test_quantised_experts_in_prefill_and_replayed_steps(kind, family, dtype, most, replays):
+    changes = tiny_models.every_route(family)
+    ours = tilewright.accelerate(tiny_models.model(family, dtype, **changes).cuda(), kind)
+    reference = dequantized_models.model(family, kind, dtype, **changes)
+    for errors in errors_in_prefill_and_steps(ours, reference):
+        assert errors.square().mean().sqrt() < most
+    assert len(replays) == 9
+
+
+@each_16_bit
+def test_mxfp4_experts_in_prefill_and_replayed_steps(tmp_path, dtype, most, replays):
+    reference = mxfp4_models.save(tmp_path, **tiny_models.every_route("gpt_oss"))
+    ours = tilewright.from_pretrained(tmp_path, dtype=dtype, device="cuda")
+    for errors in errors_in_prefill_and_steps(ours, reference):
+        assert errors.square().mean().sqrt() < most
     assert len(replays) == 9
 
 

@@ -10,7 +10,7 @@ import tilewright
 import tiny_models
 from harness import CPU_LEVELS
 from tilewright import runtime
-from tiny_models import FAMILIES, padded, pair, tokens
+from tiny_models import FAMILIES, RELATIVES, padded, pair, tokens
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -25,7 +25,7 @@ def assert_close(got, expected):
     torch.testing.assert_close(got, expected, atol=2e-4, rtol=0)
 
 
-@each_family
+@pytest.mark.parametrize("family", FAMILIES | RELATIVES)
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padded_batches(family, side):
     stock, ours = pair(family)
@@ -41,8 +41,9 @@ def test_padded_batches(family, side):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_error_at_each_level_is_within_stocks(family, dtype):
     ids = tokens(2, 70)
-    exact = tiny_models.model(family)(ids).logits
-    stock, ours = pair(family, dtype)
+    changes = tiny_models.every_route(family)
+    exact = tiny_models.model(family, **changes)(ids).logits
+    stock, ours = pair(family, dtype, **changes)
     allowed = 1.25 * (stock(ids).logits - exact).square().mean().sqrt() + 1e-5
     for isa in CPU_LEVELS:
         runtime.set_isa(isa)
@@ -91,6 +92,12 @@ _VARIANTS = {
     "one kv head": ("llama", {"num_key_value_heads": 1, "head_dim": 18}),
     "no grouping": ("llama", {"num_key_value_heads": 4, "head_dim": 80}),
     "wide heads": ("llama", {"head_dim": 600}),
+    "a dense layer, then experts": ("qwen3_moe", {"mlp_only_layers": [0]}),
+    "plain softmax": ("qwen3_moe", {"norm_topk_prob": False}),
+    "window with experts": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 5}),
+    "window with a shared expert": ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 5}),
+    "one expert": ("qwen2_moe", {"num_experts": 1, "num_experts_per_tok": 1}),
+    "all experts, with gelu": ("mixtral", {"num_experts_per_tok": 5, "hidden_act": "gelu"}),
     **{
         name: ("llama", {"hidden_act": name})
         for name in ("swish", "gelu", "gelu_new", "gelu_fast", "quick_gelu")
@@ -107,7 +114,7 @@ def test_configurations(variant):
         assert_close(ours(tokens(2, length)).logits, stock(tokens(2, length)).logits)
 
 
-@each_family
+@pytest.mark.parametrize("family", [*FAMILIES, "granitemoe"])
 def test_embeddings_in_and_hidden_states_out(family):
     stock, ours = pair(family)
     embedded = ours.get_input_embeddings()(tokens(2, 12))
@@ -203,6 +210,8 @@ def test_edits_after_loading_count_as_they_do_in_stock():
         model.config.rms_norm_eps = 1.0
         model.config.hidden_act = "gelu"
         model.config.sliding_window = 3
+        pruned = tiny_models.model("qwen2", intermediate_size=36)
+        model.model.layers[0].mlp = pruned.model.layers[0].mlp
         model.model.layers[1].mlp.act_fn = transformers.activations.ACT2FN["quick_gelu"]
     assert_close(tilewright.accelerate(ours)(tokens(1, 5)).logits, stock(tokens(1, 5)).logits)
 

@@ -23,7 +23,9 @@ def live_bytes():
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
 
-@pytest.mark.parametrize(("family", "tied"), [("qwen2", False), ("llama", True), ("gemma3", True)])
+@pytest.mark.parametrize(
+    ("family", "tied"), [("qwen2", False), ("llama", True), ("gemma3", True), ("mixtral", False)]
+)
 def test_no_second_copy_of_the_weights(family, tied):
     gc.collect()
     model = tiny_models.model(family, tie_word_embeddings=tied)
@@ -33,7 +35,7 @@ def test_no_second_copy_of_the_weights(family, tied):
     assert abs(live_bytes() - before) < smallest_matrix
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gpt_oss"])
 def test_the_checkpoint_is_unmapped(family, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_models.save(tmp_path, family))
     tilewright.accelerate(model)
@@ -116,9 +118,10 @@ _SPOILERS = {
     "f64": ("torch.float64", lambda m: m.double()),
     "quantised": ("quantised", lambda m: setattr(m.config, "quantization_config", {"bits": 4})),
     "attention": ("'own'", lambda m: setattr(m.config, "_attn_implementation", "own")),
+    "experts": ("'own'", lambda m: setattr(m.config, "_experts_implementation", "own")),
     "pruned": (
-        "layers.1.mlp.up_proj",
-        lambda m: setattr(last(m).mlp, "up_proj", nn.Linear(72, 50)),
+        "layers.1.self_attn.q_proj",
+        lambda m: setattr(last(m).self_attn, "q_proj", nn.Linear(72, 64)),
     ),
 }
 
@@ -154,6 +157,7 @@ def test_a_patched_class_is_refused(monkeypatch):
         ("llama", {"is_causal": False}, "bidirectional"),
         ("qwen3", {"num_key_value_heads": 3}, "cannot share"),
         ("llama", {"num_hidden_layers": 0}, "layer"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
     ],
 )
 def test_an_unsupported_model_is_refused(family, changes, cause):

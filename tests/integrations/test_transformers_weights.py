@@ -10,7 +10,7 @@ import tilewright
 import tiny_models
 from dequantized_models import KINDS
 from harness import refused
-from tiny_models import FAMILIES, padded, tokens
+from tiny_models import FAMILIES, RELATIVES, padded, tokens
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -26,7 +26,7 @@ def quantized(family, kind, dtype=torch.float32, **changes):
 
 
 @each_kind
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | RELATIVES)
 def test_logits_are_those_of_the_dequantised_model(family, kind):
     inputs = padded(tokens(2, 40), [40, 9], "left")
     real = inputs["attention_mask"].bool()
@@ -57,7 +57,7 @@ def test_a_copy_generates_the_same_tokens(kind):
 @pytest.mark.parametrize(("kind", "bits"), [("int8", 8.25), ("fp8", 8.25), ("int4", 4.75)])
 def test_bits_for_each_weight(kind, bits):
     layer = quantized("llama", kind, hidden_size=128, intermediate_size=256).model.layers[0]
-    parts = layer._dense._gate_up.matrix.weight
+    parts = layer.core.feed_forward.gate_up.matrix.weight
     size = sum(each.untyped_storage().nbytes() for each in parts if isinstance(each, torch.Tensor))
     assert 8 * size == bits * 512 * 128
 

@@ -27,12 +27,15 @@ def engine():
     def start(model, **options):
         from vllm import LLM
         from vllm.distributed import cleanup_dist_env_and_memory
+        from vllm.model_executor.models import registry
 
         defaults = {"kv_cache_memory_bytes": 16 << 20, "block_size": 32, "max_num_seqs": 8}
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
             # vLLM collects ten times in an engine's life, which would be most of a test's time.
             patch.setattr(gc, "collect", lambda *_: 0)
+            # And it starts a process to look at each architecture that its cache does not know.
+            patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
             llm = None
             try:
                 yield (llm := LLM(str(model), **defaults | options))

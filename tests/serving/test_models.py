@@ -1,11 +1,14 @@
 """`LLM.generate` on tiny checkpoints, against transformers in f32."""
 
 import pytest
+import torch
 
 import tiny_models
 from served import is_fused, logprob_errors
+from tilewright import ops
+from tiny_models import YARN
 
-FUSED = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text"]
+FUSED = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "mixtral", "qwen3_moe", "gpt_oss"]
 
 
 @pytest.fixture
@@ -32,19 +35,18 @@ def test_fused_and_unfused_with_chunks_windows_and_cached_prefixes(tiny_engine, 
         assert logprob_errors(llm, reference)[0].abs().max() < 2e-4
 
 
-_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "fused"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, True),
-        ("llama", {"rope_parameters": _YARN, "head_dim": 24}, True),
-        ("qwen3", {"rope_parameters": _YARN}, True),
+        ("llama", {"rope_parameters": YARN, "head_dim": 24}, True),
+        ("qwen3", {"rope_parameters": YARN}, True),
         ("gpt2", {}, False),
         ("phi3", {}, False),
+        ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}, True),
+        ("qwen2_moe", {}, False),
     ],
-    ids=["biases", "odd heads", "yarn", "gpt2", "phi3"],
+    ids=["biases", "odd heads", "yarn", "gpt2", "phi3", "dense then experts", "shared expert"],
 )
 def test_variants(tiny_engine, family, changes, fused):
     with tiny_engine(family, changes) as llm:
@@ -70,15 +72,15 @@ def test_narrow_types_cost_what_their_rounding_should(tiny_engine, options, low,
 
 
 def test_reloaded_weights_are_used(tiny_engine, checkpoint):
-    with tiny_engine("qwen3", enable_prefix_caching=False) as llm:
-        other = {"weights_path": str(checkpoint("qwen3", seed=1))}
+    with tiny_engine("qwen3_moe", enable_prefix_caching=False) as llm:
+        other = {"weights_path": str(checkpoint("qwen3_moe", seed=1))}
         llm.collective_rpc("reload_weights", kwargs=other)
         assert is_fused(llm)
-        assert logprob_errors(llm, tiny_models.model("qwen3", seed=1))[0].abs().max() < 2e-4
+        assert logprob_errors(llm, tiny_models.model("qwen3_moe", seed=1))[0].abs().max() < 2e-4
 
 
-def test_a_missing_op_fails_at_load_by_name(tiny_engine):
-    message = r"needs the op \w*_C\.\w+, which Tilewright does not have"
-    changes = {"intermediate_size": 128, "hidden_size": 64}
-    with pytest.raises(NotImplementedError, match=message), tiny_engine("mixtral", changes):
+def test_a_missing_op_fails_at_load_by_name(tiny_engine, monkeypatch):
+    monkeypatch.setattr(ops, "rotary", lambda *_, **__: torch.ops._C.unheard_of())
+    message = "needs the op _C.unheard_of, which Tilewright does not have"
+    with pytest.raises(NotImplementedError, match=message), tiny_engine("llama"):
         pass

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import mxfp4_models
 import quantized_checkpoints
 import tiny_models
 from quantized_checkpoints import E4M3, awq, compressed, fp8, gptq, w8a8
@@ -23,6 +24,11 @@ WEIGHT_ONLY = {
     "nvfp4": compressed(
         "nvfp4-pack-quantized", **_FP4, strategy="tensor_group", group_size=16, scale_dtype=E4M3
     ),
+}
+_FP8_TOKENS = {"type": "float", "strategy": "token", "dynamic": True}
+FOR_EXPERTS = {name: each for name, each in WEIGHT_ONLY.items() if name != "nvfp4"} | {
+    "fp8 per channel": compressed("float-quantized", _FP8_TOKENS, type="float", strategy="channel"),
+    "w8a16": compressed("pack-quantized", num_bits=8, group_size=64),
 }
 _OPTIONS = {"dtype": "float16", "max_logprobs": -1, "enable_prefix_caching": False}
 
@@ -70,15 +76,39 @@ def test_int8_checkpoints_round_their_activations(engine, tmp_path, strategy, dy
         assert max(rms_errors(llm, reference)) < 0.02
 
 
-def test_fp8_at_load(engine, checkpoint):
-    with engine(checkpoint("llama"), quantization="fp8", **_OPTIONS) as llm:
-        errors = rms_errors(llm, tiny_models.model("llama"))
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_fp8_at_load(engine, checkpoint, family):
+    changes = tiny_models.every_route(family)
+    with engine(checkpoint(family, **changes), quantization="fp8", **_OPTIONS) as llm:
+        errors = rms_errors(llm, tiny_models.model(family, **changes))
     assert 0.05 < min(errors) <= max(errors) < 0.3
 
 
+@pytest.mark.parametrize("name", FOR_EXPERTS)
+def test_weight_only_experts(engine, tmp_path, name):
+    family = ("mixtral", "qwen3_moe")[list(FOR_EXPERTS).index(name) % 2]
+    reference = quantized_checkpoints.save(tmp_path, family, FOR_EXPERTS[name])
+    with engine(tmp_path, **_OPTIONS) as llm:
+        assert max(rms_errors(llm, reference)) < 0.006
+        assert llm.apply_model(kept_bytes)[0] < 3000
+
+
+def test_int8_experts_round_their_activations(engine, tmp_path):
+    reference = quantized_checkpoints.save(tmp_path, "mixtral", w8a8("channel", True, True))
+    quantized_checkpoints.round_inputs(reference, True, True)
+    with engine(tmp_path, **_OPTIONS | {"dtype": "float32"}) as llm:
+        assert max(rms_errors(llm, reference)) < 0.02
+
+
+def test_gpt_oss_in_mxfp4(engine, tmp_path):
+    reference = mxfp4_models.save(tmp_path)
+    with engine(tmp_path, **_OPTIONS | {"dtype": "float32"}) as llm:
+        assert max(rms_errors(llm, reference)) < 2e-5
+
+
 def test_reloaded_weights_are_used(engine, tmp_path):
-    quantized_checkpoints.save(tmp_path / "first", "qwen3", awq(32))
-    other = quantized_checkpoints.save(tmp_path / "second", "qwen3", awq(32))  # With other zeros.
+    quantized_checkpoints.save(tmp_path / "first", "mixtral", awq(32))
+    other = quantized_checkpoints.save(tmp_path / "second", "mixtral", awq(32))  # With other zeros.
     with engine(tmp_path / "first", **_OPTIONS) as llm:
         assert logprob_errors(llm, other)[0].abs().max() > 0.1
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(tmp_path / "second")})

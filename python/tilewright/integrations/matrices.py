@@ -1,7 +1,8 @@
 """The weights of linear layers, packed, behind one call whatever their format."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,10 +61,10 @@ class FloatMatrix(Matrix):
 
 
 class Codes(NamedTuple):
-    """A quantised weight, in the terms of docs/weights.md."""
+    """A weight, in the terms of docs/weights.md."""
 
     codes: Tensor
-    scales: Tensor
+    scales: Tensor | None = None
     zeros: Tensor | None = None
     code: ops.WeightCode = "int8"
     format: ops.WeightFormat = "rows"
@@ -71,16 +72,25 @@ class Codes(NamedTuple):
     channels_per_scale: int = 0
     global_scale: Tensor | None = None
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Codes":
+        """With `change` applied to each of its tensors."""
+        parts: list[Any] = [change(each) if isinstance(each, Tensor) else each for each in self]
+        return Codes(*parts)
+
     def packed(self) -> "Codes":
-        """From `rows`, with any strides. The result shares no memory with this."""
+        """From `rows` or `awq`, with any strides. The result shares no memory with this."""
         rows = self.codes.contiguous()
-        codes = torch.empty_like(rows)
+        if self.scales is None:
+            return self._replace(codes=FloatMatrix(rows).packed, format="packed")
+        by_channel = self.scales.T if self.format == "awq" else self.scales
+        channels = len(by_channel) if self.format == "awq" else len(rows)
+        codes = rows.new_empty((channels, rows.numel() // channels))
         factor = None if self.global_scale is None else self.global_scale.clone()
         if self.channels_per_scale or self.scales.ndim < 2:  # Tiles would repeat these scales.
             ops.repack_weight(codes, rows, code=self.code)
             scales, zeros = self.scales.clone(), None if self.zeros is None else self.zeros.clone()
         else:
-            tiles = (-(-len(rows) // _TILE), self.scales.shape[1], _TILE)
+            tiles = (-(-channels // _TILE), by_channel.shape[1], _TILE)
             scales = self.scales.new_empty(tiles)
             zeros = None if self.zeros is None else codes.new_empty(tiles, dtype=torch.uint8)
             ops.repack_weight(
@@ -88,6 +98,7 @@ class Codes(NamedTuple):
                 rows,
                 self.scales,
                 self.zeros,
+                format=self.format,
                 code=self.code,
                 group_size=self.group_size,
                 scales_out=scales,

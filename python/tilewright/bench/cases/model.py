@@ -55,29 +55,51 @@ def _model(setup: Setup, prompt_length: int, run: _Run, weights: Weights | None)
 
 def _round_weights(model: Any, weights: Weights) -> None:
     """Gives a stock model the values that `accelerate` would quantise its weights to."""
-    for module in model.modules():
+
+    def rounded(matrix: Tensor, kind: Weights) -> None:
+        own = quantize_weight(matrix, kind)
+        ops.dequantize_weight(matrix, **own._asdict())
+
+    for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            own = quantize_weight(module.weight, "int8" if module is model.lm_head else weights)
-            ops.dequantize_weight(
-                module.weight.data,
-                own.codes,
-                own.scales,
-                own.zeros,
-                code=own.code,
-                group_size=own.group_size,
-            )
+            rounded(module.weight.data, "int8" if module is model.lm_head else weights)
+        elif name.endswith(".experts"):
+            for matrix in (*module.gate_up_proj.data, *module.down_proj.data):
+                rounded(matrix, weights)
 
 
-def _llama_8b(setup: Setup, prompt_length: int, run: _Run, weights: Weights | None) -> Case:
-    """Llama 3 8B's shape, with random weights."""
+_LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+}
+
+
+def _qwen3_30b(layers: int) -> dict[str, Any]:
+    """The vocabulary is cut like the 48 layers, so that the output layer keeps its share."""
+    return {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": layers,
+        "vocab_size": 151936 * layers // 48,
+        "hidden_size": 2048,
+        "head_dim": 128,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    }
+
+
+def _random(
+    shape: dict[str, Any], setup: Setup, prompt_length: int, run: _Run, weights: Weights | None
+) -> Case:
     import transformers
 
-    config = transformers.LlamaConfig(
-        vocab_size=128256,
-        intermediate_size=14336,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-        pad_token_id=0,
+    config = transformers.AutoConfig.for_model(
+        **shape, max_position_embeddings=8192, pad_token_id=0
     )
     stock = transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype).eval()
     ours = accelerate(copy.deepcopy(stock), weights)
@@ -109,15 +131,22 @@ def cases(setup: Setup) -> Builders:
     if find_spec("transformers") is None:
         raise ValueError("the model family needs transformers: install Tilewright's [bench] extra")
     if setup.on_gpu:
-        jobs = {
-            "Llama-3-8B shape, generate 64 tokens": partial(_llama_8b, setup, 8, _decode),
-            "Llama-3-8B shape, prefill 4096": partial(_llama_8b, setup, 4096, _prefill),
-        }
+        dense, layers, prompt_length = partial(_random, _LLAMA_8B), 12, 4096
     else:
-        jobs = {
-            "SmolLM2-135M generate 64 tokens": partial(_model, setup, 8, _decode),
-            "SmolLM2-135M prefill 512": partial(_model, setup, 512, _prefill),
-        }
+        dense, layers, prompt_length = partial(_model), 2, 512
+    models = {
+        "Llama-3-8B shape," if setup.on_gpu else "SmolLM2-135M": dense,
+        f"Qwen3-30B-A3B shape, {layers} layers,": partial(_random, _qwen3_30b(layers)),
+    }
+    runs = {
+        "generate 64 tokens": (8, _decode),
+        f"prefill {prompt_length}": (prompt_length, _prefill),
+    }
+    jobs = {
+        f"{name} {task}": partial(model, setup, *run)
+        for name, model in models.items()
+        for task, run in runs.items()
+    }
     return {
         f"{name}, {weights} weights" if weights else name: partial(job, weights)
         for name, job in jobs.items()

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.activations import ACT2FN
 
 from tilewright import ops, runtime
+from tilewright.integrations.transformers._mxfp4 import Mxfp4Experts
 
 _DECODERS = {
     "llama": "LlamaModel",
@@ -14,6 +15,12 @@ _DECODERS = {
     "qwen2": "Qwen2Model",
     "qwen3": "Qwen3Model",
     "gemma3_text": "Gemma3TextModel",
+    "mixtral": "MixtralModel",
+    "qwen2_moe": "Qwen2MoeModel",
+    "qwen3_moe": "Qwen3MoeModel",
+    "gpt_oss": "GptOssModel",
+    "olmoe": "OlmoeModel",
+    "granitemoe": "GraniteMoeModel",
 }
 _ACTIVATIONS: dict[str, ops.Activation] = {
     "silu": "silu",
@@ -26,7 +33,10 @@ _ACTIVATIONS: dict[str, ops.Activation] = {
 }
 ACTIVATION_OF_CLASS = {type(ACT2FN[name]): kernel for name, kernel in _ACTIVATIONS.items()}
 
-_ATTENTIONS = (None, "eager", "sdpa", "flex_attention")
+_IMPLEMENTATIONS = {
+    "attn_implementation": (None, "eager", "sdpa", "flex_attention"),
+    "experts_implementation": (None, "auto", "eager", "grouped_mm", "batched_mm"),
+}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -35,12 +45,13 @@ def check_config(config: Any) -> None:
     text = config.get_text_config()
     if config.model_type not in (*_DECODERS, "gemma3"):
         raise ValueError(
-            "Tilewright runs Llama, Mistral, Qwen2, Qwen3 and Gemma 3 models, "
-            f"got model type {config.model_type!r}"
+            "Tilewright runs Llama, Mistral, Qwen2, Qwen3, Gemma 3, Mixtral, Qwen2-MoE, Qwen3-MoE, "
+            f"gpt-oss, OLMoE and Granite-MoE models, got model type {config.model_type!r}"
         )
     if getattr(config, "quantization_config", None) is not None:
         raise ValueError(
-            "Tilewright runs quantised checkpoints only in vLLM; "
+            "Tilewright runs quantised checkpoints only in vLLM, and gpt-oss's through "
+            "`tilewright.from_pretrained`; "
             "here it can quantise an unquantised one, with the `weights` option"
         )
     if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
@@ -48,6 +59,8 @@ def check_config(config: Any) -> None:
     activation = getattr(text, "hidden_activation", None) or text.hidden_act
     if activation not in _ACTIVATIONS:
         raise ValueError(f"Tilewright has no kernel for the activation {activation!r}")
+    if getattr(text, "clip_qkv", None) is not None:
+        raise ValueError(f"Tilewright has no kernel for `clip_qkv`, got {text.clip_qkv}")
     if text.num_hidden_layers < 1:
         raise ValueError(f"a model needs at least one layer, got {text.num_hidden_layers}")
     if text.num_key_value_heads < 1 or text.num_attention_heads % text.num_key_value_heads:
@@ -62,28 +75,30 @@ def check_decoder(decoder: Any) -> None:
         raise ValueError(
             f"accelerate needs transformers' own decoder, got {name}; merge any adapters first"
         )
-    if (attention := decoder.config._attn_implementation) not in _ATTENTIONS:
-        raise ValueError(
-            f"accelerate cannot stand in for the attention {attention!r}; "
-            "leave `attn_implementation` unset"
-        )
+    for option, known in _IMPLEMENTATIONS.items():
+        if (chosen := getattr(decoder.config, f"_{option}")) not in known:
+            raise ValueError(f"accelerate cannot stand in for {chosen!r}; leave `{option}` unset")
     for name, module in decoder.named_modules():
-        if not is_stock(module, package):
+        if not (is_stock(module, package) or isinstance(module, Mxfp4Experts)):
             raise ValueError(
                 f"accelerate cannot stand in for {f'`{name}`' if name else 'the decoder'}, a "
                 f"{type(module).__name__} that is replaced, patched, hooked or quantised; "
                 "merge any adapters and remove hooks first"
             )
-    dtype, device = decoder.norm.weight.dtype, decoder.norm.weight.device
+    dtype, device = decoder.embed_tokens.weight.dtype, decoder.embed_tokens.weight.device
+    kept_wide = decoder._keep_in_fp32_modules or ()
     for name, parameter in decoder.named_parameters():
         reachable = parameter.device == device and device.type in ("cpu", "cuda")
-        if not reachable or parameter.dtype is not dtype or dtype not in _DTYPES:
+        wide = parameter.dtype is torch.float32 and name.split(".")[-2] in kept_wide
+        if not reachable or not (parameter.dtype is dtype or wide) or dtype not in _DTYPES:
             raise ValueError(
                 "accelerate needs all weights on the CPU or one GPU, in one of bfloat16, float16 "
                 f"and float32, got `{name}` in {parameter.dtype} on {parameter.device}"
             )
     if device.type == "cuda" and (obstacle := runtime.cuda_obstacle()):
         raise ValueError(f"cannot run on {device}: {obstacle}")
+    if any(isinstance(module, Mxfp4Experts) for module in decoder.modules()):
+        check_quantizable(decoder.embed_tokens.weight)
     _check_widths(decoder)
 
 
@@ -108,12 +123,11 @@ def _is_from(function: object, *packages: str) -> bool:
 
 
 def _check_widths(decoder: Any) -> None:
-    """Pruning leaves layers of different widths, but all of ours share one set of buffers."""
+    """Pruning leaves layers of different widths, but ours share the buffers of attention."""
     config, head_size = decoder.config, decoder.layers[0].self_attn.head_dim
     expected = {
         "q_proj": config.num_attention_heads * head_size,
         "k_proj": config.num_key_value_heads * head_size,
-        "up_proj": config.intermediate_size,
     }
     for name, module in decoder.named_modules():
         width = expected.get(name.rpartition(".")[2])

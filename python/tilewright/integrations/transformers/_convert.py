@@ -7,7 +7,7 @@ from typing import Any, get_args
 from torch import nn
 
 from tilewright import runtime
-from tilewright.integrations.dense_layer import Architecture
+from tilewright.integrations.decoder_layer import Architecture
 from tilewright.integrations.matrices import Weights
 from tilewright.integrations.transformers import _checks, _guards
 from tilewright.integrations.transformers._decoder import DecoderForward
@@ -46,13 +46,15 @@ def convert(model: Any, weights: Weights | None = None) -> None:
         raise ValueError("this model's decoder is already accelerated, through another model")
     _checks.check_decoder(decoder)
     if weights is not None:
-        _checks.check_quantizable(decoder.norm.weight)
-    device = decoder.norm.weight.device
+        _checks.check_quantizable(decoder.embed_tokens.weight)
+    dtype, device = decoder.embed_tokens.weight.dtype, decoder.embed_tokens.weight.device
     back_end = runtime.active_isa() if device.type == "cpu" else device
 
     model.eval().requires_grad_(False)
     _convert_embeddings(model, decoder, quantizes=weights is not None)
     _convert_layers(decoder, weights)
+    # It stays, for `model.dtype` and `model.device`, but must not pin the mapped checkpoint.
+    decoder.norm.weight.data = decoder.norm.weight.data.to(dtype, copy=True)
     for module in {model, base, decoder}:
         _guards.guard(module, decoder.norm.weight)
     for module in (*decoder.layers, decoder.norm):
@@ -94,8 +96,8 @@ def _convert_layers(decoder: Any, weights: Weights | None) -> None:
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_size=decoder.layers[0].self_attn.head_dim,
-        intermediate_size=config.intermediate_size,
         norm_offset=1.0 if gemma else 0.0,
+        branch_scale=getattr(decoder.layers[0], "residual_multiplier", 1.0),
     )
     del decoder.layers[config.num_hidden_layers :]
     # One at a time, so that each layer's old weights are freed before the next is packed.
@@ -104,15 +106,14 @@ def _convert_layers(decoder: Any, weights: Weights | None) -> None:
         decoder.layers[index] = FusedLayer(decoder.layers[index], architecture, window, weights)
     rope_kinds = config.layer_types if gemma else [None] * len(decoder.layers)
     decoder.forward = DecoderForward(decoder, architecture, rope_kinds[: len(decoder.layers)])
-    # It stays, for `model.dtype` and `model.device`, but must not pin the mapped checkpoint.
-    decoder.norm.weight.data = decoder.norm.weight.data.clone()
 
 
 def _window(config: Any, layer: int) -> int:
     """From the configuration, which is where transformers' masks come from. 0 is none."""
-    if config.model_type == "llama":
+    if config.model_type in ("llama", "olmoe", "granitemoe"):
         return 0
-    slides = config.model_type == "mistral" or config.layer_types[layer] == "sliding_attention"
+    uniform = config.model_type in ("mistral", "mixtral", "qwen3_moe")
+    slides = uniform or config.layer_types[layer] == "sliding_attention"
     return (config.sliding_window or 0) if slides else 0
 
 

@@ -7,9 +7,10 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
-from tilewright.integrations.dense_layer import Architecture, Buffers, Norm, rotary_table
+from tilewright.integrations.decoder_layer import Architecture, Buffers, Norm, rotary_table
+from tilewright.integrations.feed_forward import Mixture
 from tilewright.integrations.transformers._batch import Batch
 from tilewright.integrations.transformers._cache import CACHE_ARGUMENT, cached_columns, paged_layers
 from tilewright.integrations.transformers._guards import PADDING_MASK
@@ -31,6 +32,8 @@ class DecoderForward:
         self._architecture = architecture
         self._rope_kinds = rope_kinds
         self._window = min((layer.window for layer in decoder.layers if layer.window), default=0)
+        self._embedding_scale = getattr(decoder, "embedding_multiplier", 1.0)
+        self._has_routers = hasattr(decoder.config, "output_router_logits")
 
     def __call__(
         self,
@@ -74,7 +77,11 @@ class DecoderForward:
         place = batch.place(layer_caches[0].pages_per_row)
         wanted = options.get("output_hidden_states")
         keeps_states = config.output_hidden_states if wanted is None else wanted
-        states = []
+        wanted = options.get("output_router_logits")
+        keeps_routing = self._has_routers and (
+            config.output_router_logits if wanted is None else wanted
+        )
+        states, routing = [], []
 
         def keep_state() -> None:
             if keeps_states:
@@ -85,8 +92,12 @@ class DecoderForward:
             for layer, kind, own in zip(layers, self._rope_kinds, layer_caches, strict=False):
                 layer(buffers, place, tables[kind], own)
                 keep_state()
+                if keeps_routing and isinstance(mixture := layer.core.feed_forward, Mixture):
+                    logits = mixture.logits(buffers.scratch).to(embedded.dtype, copy=True)
+                    routing.append(batch.pad(logits).flatten(0, 1))
 
-        if embedded.is_cuda and columns == 1 and earlier is not None and not keeps_states:
+        decodes = columns == 1 and earlier is not None
+        if embedded.is_cuda and decodes and not (keeps_states or keeps_routing):
             key = weakref.ref(self), [each.key_pages.data_ptr() for each in layer_caches]
             tensors = (buffers.hidden, *place, *tables.values())
             layer_caches[0].replay.run(key, run_layers, tensors, buffers)
@@ -99,7 +110,11 @@ class DecoderForward:
         untied = _CAN_UNTIE and options.get(_TIE, getattr(config, _TIE, None)) is False
         if keeps_states and not untied:
             states[-1] = last
-        output = BaseModelOutputWithPast(last, cache, tuple(states) or None)
+        fields = (last, cache, tuple(states) or None)
+        if self._has_routers:
+            output = MoeModelOutputWithPast(*fields, router_logits=tuple(routing) or None)
+        else:
+            output = BaseModelOutputWithPast(*fields)
         return output.to_tuple() if options.get("return_dict") is False else output
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
@@ -117,10 +132,12 @@ class DecoderForward:
             raise ValueError(f"`inputs_embeds` must be on {weight.device}, got {embedded.device}")
         if embedded.dtype is not weight.dtype:
             raise TypeError(f"`inputs_embeds` must be {weight.dtype}, got {embedded.dtype}")
-        return embedded.detach()
+        scale = self._embedding_scale
+        return embedded.detach() if scale == 1 else embedded.detach() * scale
 
     def _cos_sin(self, kind: str | None, position_ids: Tensor, batch: Batch) -> Tensor:
-        table = rotary_table(self._parts["rotary_emb"], position_ids, *([kind] if kind else []))
+        module, head_size = self._parts["rotary_emb"], self._architecture.head_size
+        table = rotary_table(module, head_size, position_ids, *([kind] if kind else []))
         return batch.unpad(table.expand(*batch.shape, -1)).contiguous()
 
 

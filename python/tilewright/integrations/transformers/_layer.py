@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from tilewright import ops
-from tilewright.integrations.dense_layer import Architecture, Buffers, DenseLayer
+from tilewright.integrations.decoder_layer import Architecture, Buffers, DecoderLayer
 from tilewright.integrations.matrices import Weights
 from tilewright.integrations.transformers._batch import Placement
 from tilewright.integrations.transformers._cache import PagedLayer
-from tilewright.integrations.transformers._checks import ACTIVATION_OF_CLASS
+from tilewright.integrations.transformers._feed_forward import feed_forward
 from tilewright.integrations.transformers._modules import InferenceOnly, PackedLinear
 
 
@@ -17,24 +17,24 @@ class FusedLayer(InferenceOnly):
     def __init__(
         self, layer: Any, architecture: Architecture, window: int, weights: Weights | None
     ) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
+        attention = layer.self_attn
         super().__init__(attention.q_proj.weight)
         projections = (
             PackedLinear(attention.q_proj, attention.k_proj, attention.v_proj, weights=weights),
             PackedLinear(attention.o_proj, weights=weights),
-            PackedLinear(mlp.gate_proj, mlp.up_proj, weights=weights),
-            PackedLinear(mlp.down_proj, weights=weights),
         )
-        activation = ACTIVATION_OF_CLASS[type(mlp.act_fn)]
-        self._dense = DenseLayer(layer, projections, activation, architecture.norm_offset)
+        mlp = feed_forward(layer, weights)
+        self.core = DecoderLayer(layer, attention, projections, mlp, architecture)
         self._scale = float(attention.scaling)
+        sinks = getattr(attention, "sinks", None)
+        self._sinks = None if sinks is None else sinks.detach().float().clone()
         self.window = window
 
     def forward(
         self, buffers: Buffers, place: Placement, cos_sin: Tensor, cache: PagedLayer
     ) -> None:
         """Updates `buffers.hidden`. `cos_sin` has a row for each token."""
-        self._dense.before_attention(buffers, buffers.token_numbers, cos_sin)
+        self.core.before_attention(buffers, buffers.token_numbers, cos_sin)
         keys, values = cache.key_pages, cache.value_pages
         ops.write_kv_cache(keys, values, buffers.key, buffers.value, place.slots, layout="packed")
         ops.paged_attention(
@@ -48,5 +48,6 @@ class FusedLayer(InferenceOnly):
             layout="packed",
             scale=self._scale,
             window=self.window,
+            sinks=self._sinks,
         )
-        self._dense.after_attention(buffers)
+        self.core.after_attention(buffers)

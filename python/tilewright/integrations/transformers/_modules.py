@@ -82,7 +82,7 @@ class PackedLinear(InferenceOnly):
         self.packed = packed or PackedWeight(_stacked(linears, weights))
         self.in_features, self.out_features = linears[0].weight.shape[1], self.matrix.channels
         self.bias: Tensor | None = None
-        if any(linear.bias is not None for linear in linears):
+        if any(getattr(linear, "bias", None) is not None for linear in linears):  # Or routers.
             self.bias = torch.cat([_bias_of(linear) for linear in linears])
 
     @property
@@ -138,6 +138,7 @@ class PackedEmbedding(InferenceOnly):
             ops.gather_packed_rows(out, matrix.packed, input_ids)
         else:
             codes, scales = matrix.weight[:2]
+            assert scales is not None
             ops.dequantize(out, codes[input_ids], scales[input_ids.flatten()])
         return out if self.scale is None else out.mul_(self.scale)
 

@@ -1,4 +1,4 @@
-"""Loads a model for `tilewright generate`, or says in one line what is wrong with it."""
+"""Loads a model, or says in one line what is wrong with it."""
 
 import json
 import logging
@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from tilewright.integrations.matrices import Weights
-from tilewright.integrations.transformers import check_config, convert
+from tilewright.integrations.transformers import _mxfp4, check_config, convert
 
 _TEXT_FILES = (
     "config.json",
@@ -26,37 +27,69 @@ _TEXT_FILES = (
 def load(
     name: str, dtype: str = "auto", device: str = "cpu", weights: Weights | None = None
 ) -> tuple[Any, Any]:
-    """The accelerated model and its tokenizer, from a hub name or a folder."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        name = str(path)
-        _check_folder(path)
-    elif path.exists():
-        raise ValueError(f"cannot load {name}: it is a file; give the model's folder")
-    elif name.startswith(("/", ".", "~")):
-        raise ValueError(f"cannot load {name}: there is no such folder")
+    """For the command line: the accelerated model and its tokenizer, without transformers' logs."""
+    name = _locate(name)
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
     # Before the large download.
-    check_config(_from_pretrained(transformers.AutoConfig, "configuration", name))
+    plan = _plan(name)
     tokenizer = _from_pretrained(transformers.AutoTokenizer, "tokenizer", name)
     if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():  # Made from no files.
         raise ValueError(f"cannot load {name}: its tokenizer has no vocabulary (tokenizer.json)")
+    model = _model(name, *plan, dtype)
+    _check_stops(name, model.generation_config.eos_token_id)
+    convert(model.to(device), weights)
+    return model, tokenizer
+
+
+def load_model(
+    name: str, dtype: str | torch.dtype, device: str | torch.device, weights: Weights | None
+) -> Any:
+    name = _locate(name)
+    model = _model(name, *_plan(name), dtype)
+    convert(model.to(device), weights)
+    return model
+
+
+def _locate(name: str) -> str:
+    """A hub name as it is, or the path of a sound folder."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        _check_folder(path)
+        return str(path)
+    if path.exists():
+        raise ValueError(f"cannot load {name}: it is a file; give the model's folder")
+    if name.startswith(("/", ".", "~")):
+        raise ValueError(f"cannot load {name}: there is no such folder")
+    return name
+
+
+def _plan(name: str) -> tuple[Any, Any]:
+    """The class to load, and its configuration."""
+    config = _from_pretrained(transformers.AutoConfig, "configuration", name)
+    kind = transformers.AutoModelForCausalLM
+    if _mxfp4.is_mxfp4(config):
+        del config.quantization_config
+        kind = _mxfp4.model_class()
+    check_config(config)
+    return kind, config
+
+
+def _model(name: str, kind: Any, config: Any, dtype: str | torch.dtype) -> Any:
     model, loaded = _from_pretrained(
-        transformers.AutoModelForCausalLM,
+        kind,
         "weights",
         name,
+        config=config,
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # Otherwise the error points to a report that is hidden.
     )
     _check_weights(name, loaded)
-    _check_stops(name, model.generation_config.eos_token_id)
-    convert(model.to(device), weights)
-    return model, tokenizer
+    return model
 
 
 def _check_folder(folder: Path) -> None:

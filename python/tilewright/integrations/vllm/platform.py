@@ -54,6 +54,20 @@ class TilewrightPlatform(CpuPlatform):
             parallel.distributed_executor_backend = executor
 
     @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        super().verify_quantization(quant)
+        if quant.endswith("mxfp4"):  # Its own kernels take bf16 alone.
+            import torch
+            from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4Config
+
+            dtypes = [torch.bfloat16, torch.float16, torch.float32]
+            Mxfp4Config.get_supported_act_dtypes = staticmethod(lambda: dtypes)
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{_PACKAGE}.lora.PunicaWrapper"
+
+    @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:

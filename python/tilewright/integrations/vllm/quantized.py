@@ -18,7 +18,7 @@ from tilewright import ops
 from tilewright.integrations.matrices import Codes, Int8Input, QuantizedMatrix
 from tilewright.integrations.vllm.layers import PackedProduct
 
-_INTEGER_CODES: dict[Any, ops.WeightCode] = {
+INTEGER_CODES: dict[Any, ops.WeightCode] = {
     scalar_types.uint4: "uint4",
     scalar_types.uint4b8: "uint4",
     scalar_types.uint8: "uint8",
@@ -58,7 +58,7 @@ def _adopt(layer: Any, weight: Codes, int8_input: Int8Input | None = None) -> No
             replace_parameter(layer, name, parameter.data.new_empty(0))
 
 
-def _scales(parameter: Tensor) -> Tensor:
+def scales_of(parameter: Tensor) -> Tensor:
     is_exponent = parameter.dtype is torch.float8_e8m0fnu
     return parameter.data.view(torch.uint8) if is_exponent else parameter.data
 
@@ -72,7 +72,7 @@ class TilewrightIntegerKernel(_WeightOnly, linear.MPLinearKernel):
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        if config.weight_type not in _INTEGER_CODES or config.act_type.itemsize == 1:
+        if config.weight_type not in INTEGER_CODES or config.act_type.itemsize == 1:
             return False, "it takes unsigned codes of 4 or 8 bits, and float activations"
         return True, None
 
@@ -86,7 +86,7 @@ class TilewrightIntegerKernel(_WeightOnly, linear.MPLinearKernel):
             by_channel(codes),
             by_channel(scales),
             by_channel(zeros) if self.config.zero_points else None,
-            _INTEGER_CODES[self.config.weight_type],
+            INTEGER_CODES[self.config.weight_type],
             group_size=max(self.config.group_size, 0),
         )
         _adopt(layer, weight)
@@ -110,11 +110,11 @@ class TilewrightFp8Kernel(_WeightOnly, linear.Fp8LinearKernel):
         channels, inputs = self.config.weight_quant_key.scale.group_shape
         if channels > 0 and inputs > 0:
             inverse = getattr(layer, "weight_scale_inv", None)  # Only its name differs.
-            scales = _scales(layer.weight_scale if inverse is None else inverse)
+            scales = scales_of(layer.weight_scale if inverse is None else inverse)
             blocks = {"group_size": inputs, "channels_per_scale": channels}
             _adopt(layer, Codes(layer.weight.data, scales, code="e4m3", **blocks))
         else:
-            scales = _scales(layer.weight_scale).flatten()
+            scales = scales_of(layer.weight_scale).flatten()
             _adopt(layer, Codes(layer.weight.data.t(), scales, code="e4m3"))
 
     def apply_scaled_mm(self, **_: Any) -> Tensor:
@@ -123,7 +123,7 @@ class TilewrightFp8Kernel(_WeightOnly, linear.Fp8LinearKernel):
 
 class TilewrightMxFp4Kernel(_WeightOnly, linear.MxFp4LinearKernel):
     def process_weights_after_loading(self, layer: Any) -> None:
-        scales = _scales(layer.weight_scale)
+        scales = scales_of(layer.weight_scale)
         _adopt(layer, Codes(layer.weight.data, scales, code="e2m1", group_size=32))
 
 
@@ -134,7 +134,7 @@ class TilewrightNvFp4Kernel(_WeightOnly, linear.NvFp4LinearKernel):
 
 
 def _gptq_types(has_zp: bool | None = None, include_fp_type: bool = True) -> list[Any]:
-    return [kind for kind in _INTEGER_CODES if has_zp in (None, not kind.has_bias())]
+    return [kind for kind in INTEGER_CODES if has_zp in (None, not kind.has_bias())]
 
 
 def install() -> None:

@@ -21,7 +21,7 @@ from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from tilewright import runtime
-from tilewright.integrations.vllm import dense, layers, quantized
+from tilewright.integrations.vllm import experts, fused, layers, quantized, routing
 from tilewright.integrations.vllm.sampler import Sampler
 
 _logger = init_logger("vllm.tilewright")
@@ -61,8 +61,8 @@ class Runner(StandaloneCPUModelRunner):
 
     def _fuse(self) -> None:
         self.model.__dict__.pop("forward", None)
-        if dense.can_fuse(self.model, self.vllm_config):
-            self.model.forward = dense.DenseForward(self.model)
+        if fused.can_fuse(self.model, self.vllm_config):
+            self.model.forward = fused.FusedForward(self.model)
 
     @property
     def is_fused(self) -> bool:
@@ -89,6 +89,8 @@ class Worker(CPUWorker):
     def init_device(self) -> None:
         layers.install()
         quantized.install()
+        experts.install()
+        routing.install()
         super().init_device()
         self.model_runner = Runner(self.vllm_config, self.device)
 

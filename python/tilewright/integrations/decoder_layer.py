@@ -1,26 +1,17 @@
-"""A dense decoder layer in seven kernel calls, around the attention that its engine supplies.
+"""A decoder layer in a few kernel calls, around the attention that its engine supplies.
 
 The residual stream is f32 in every model. A few of its channels grow so large that rounding it to
 16 bits after each layer would be the main source of error in the logits.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright import ops
-from tilewright.integrations.matrices import Matrix
-
-
-class Projection(Protocol):
-    @property
-    def matrix(self) -> Matrix: ...
-
-    @property
-    def bias(self) -> Tensor | None: ...
+from tilewright.integrations.feed_forward import Mixture, Mlp, Projection, Scratch, project
 
 
 class Norm:
@@ -54,8 +45,9 @@ class Architecture:
     heads: int
     kv_heads: int
     head_size: int
-    intermediate_size: int
     norm_offset: float
+    branch_scale: float = 1.0
+    """Multiplies what each half of a layer adds to the residual stream."""
 
 
 class Buffers:
@@ -71,7 +63,7 @@ class Buffers:
         self.query, self.key, self.value = self.qkv.unflatten(1, (sum(heads), -1)).split(heads, 1)
         self.attended_heads = embedded.new_empty((tokens, shape.heads, shape.head_size))
         self.attended = self.attended_heads.flatten(1)
-        self.gated = embedded.new_empty((tokens, shape.intermediate_size))
+        self.scratch = Scratch(self.normed)
         self.token_numbers = torch.arange(tokens, device=embedded.device)
 
     def normalize(self, norm: Norm) -> Tensor:
@@ -80,28 +72,31 @@ class Buffers:
         return self.normed
 
 
-class DenseLayer:
+class DecoderLayer:
     def __init__(
         self,
         layer: Any,
-        projections: Sequence[Projection],
-        activation: ops.Activation,
-        norm_offset: float,
+        attention: Any,
+        projections: tuple[Projection, Projection],
+        feed_forward: Mlp | Mixture,
+        architecture: Architecture,
     ) -> None:
-        """`layer` has the norms, under the names that transformers and vLLM share.
+        """`layer` and `attention` have the norms, under the names that transformers and vLLM share.
 
-        `projections` are those for the query, key and value; the output; the gate and up; and down.
+        `projections` are the one for the query, key and value, and the one for their output.
         """
-        self._qkv, self._output, self._gate_up, self._down = projections
-        self._activation = activation
+        self._qkv, self._output = projections
+        self.feed_forward = feed_forward
+        self._branch_scale, norm_offset = architecture.branch_scale, architecture.norm_offset
         self._attention_norm = Norm(layer.input_layernorm, norm_offset)
         self._head_norms = None
-        if hasattr(attention := layer.self_attn, "q_norm"):
+        if hasattr(attention, "q_norm"):
             dtype = attention.q_norm.weight.dtype
             self._head_norms = (
                 Norm(attention.q_norm, norm_offset, dtype),
                 Norm(attention.k_norm, norm_offset, dtype),
             )
+            self._norms_span_heads = len(attention.q_norm.weight) != architecture.head_size
         # Gemma also normalises what each half of the layer adds, and reuses one name for that.
         self._branch_norms = None
         if hasattr(layer, "pre_feedforward_layernorm"):
@@ -115,39 +110,34 @@ class DenseLayer:
 
     def before_attention(self, buffers: Buffers, table_rows: Tensor, cos_sin: Tensor) -> None:
         """Fills `query`, `key` and `value`. Each token is rotated by its row of `cos_sin`."""
-        _project(buffers.qkv, buffers.normalize(self._attention_norm), self._qkv)
-        query, key = buffers.query, buffers.key
+        project(buffers.qkv, buffers.normalize(self._attention_norm), self._qkv)
         if self._head_norms is not None:
-            self._head_norms[0](query, query)
-            self._head_norms[1](key, key)
-        ops.rotary(query, key, table_rows, cos_sin)
+            for norm, heads in zip(self._head_norms, (buffers.query, buffers.key), strict=True):
+                rows = heads.flatten(1) if self._norms_span_heads else heads
+                norm(rows, rows)
+        ops.rotary(buffers.query, buffers.key, table_rows, cos_sin)
 
     def after_attention(self, buffers: Buffers) -> None:
         """Takes `attended`, and updates `hidden`."""
         hidden, branch, normed = buffers.hidden, buffers.branch, buffers.normed
-        if self._branch_norms is None:
-            _project(hidden, buffers.attended, self._output, residual=hidden)
+        if self._branch_norms is None and self._branch_scale == 1:
+            project(hidden, buffers.attended, self._output, residual=hidden)
             self._mlp_norm(normed, hidden)
+            self.feed_forward(hidden, normed, hidden, buffers.scratch)
         else:
-            _project(branch, buffers.attended, self._output)
-            self._branch_norms[0](branch, branch)
-            self._mlp_norm(normed, branch, residual=hidden)
-        gate_up = self._gate_up
-        gate_up.matrix.multiply(buffers.gated, normed, gate_up.bias, self._activation, "halves")
-        if self._branch_norms is None:
-            _project(hidden, buffers.gated, self._down, residual=hidden)
-        else:
-            _project(branch, buffers.gated, self._down)
-            self._branch_norms[1](branch, branch)
-            hidden.add_(branch)
+            project(branch, buffers.attended, self._output)
+            self._mlp_norm(normed, self._finish(branch, 0), residual=hidden)
+            self.feed_forward(branch, normed, None, buffers.scratch)
+            hidden.add_(self._finish(branch, 1))
+
+    def _finish(self, branch: Tensor, half: int) -> Tensor:
+        if self._branch_norms is not None:
+            self._branch_norms[half](branch, branch)
+        return branch if self._branch_scale == 1 else branch.mul_(self._branch_scale)
 
 
-def rotary_table(module: Any, position_ids: Tensor, *kind: str) -> Tensor:
+def rotary_table(module: Any, head_size: int, position_ids: Tensor, *kind: str) -> Tensor:
     """A row for each position, from transformers' own module, so that any rope scaling works."""
     cos, sin = module(position_ids.new_empty(0, dtype=torch.float32), position_ids, *kind)
-    half = cos.shape[-1] // 2  # It repeats each angle.
+    half = head_size // 2  # Most models repeat each angle.
     return torch.cat((cos[..., :half], sin[..., :half]), -1)
-
-
-def _project(out: Tensor, x: Tensor, by: Projection, residual: Tensor | None = None) -> None:
-    by.matrix.multiply(out, x, by.bias, residual=residual)

@@ -1,4 +1,4 @@
-"""Runs the common dense models as `DenseLayer`s.
+"""Runs the common models as `DecoderLayer`s.
 
 Module by module, a small model spends more of a decode step in Python than in its kernels.
 """
@@ -10,19 +10,22 @@ from vllm.config import CompilationMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.models.transformers.base import VLLM_ATTN_ATTR
 
 from tilewright.compat import vllm_cpu
-from tilewright.integrations.dense_layer import (
+from tilewright.integrations.decoder_layer import (
     Architecture,
     Buffers,
-    DenseLayer,
+    DecoderLayer,
     Norm,
     rotary_table,
 )
+from tilewright.integrations.feed_forward import Mixture, Mlp
 from tilewright.integrations.matrices import Matrix
+from tilewright.integrations.vllm.experts import PackedExperts
 from tilewright.integrations.vllm.layers import PackedProduct, gate_activation
 
 _VLLM = "vllm.model_executor.models"
@@ -34,6 +37,9 @@ _DECODER_OF_MODEL = {
     f"{_VLLM}.gemma3.Gemma3ForCausalLM": (f"{_VLLM}.gemma3.Gemma3Model",),
     f"{_VLLM}.mistral.MistralForCausalLM": (f"{_VLLM}.mistral.MistralModel",),
     f"{_VLLM}.qwen3.Qwen3ForCausalLM": (f"{_VLLM}.qwen3.Qwen3Model",),
+    f"{_VLLM}.mixtral.MixtralForCausalLM": (f"{_VLLM}.mixtral.MixtralModel",),
+    f"{_VLLM}.qwen3_moe.Qwen3MoeForCausalLM": (f"{_VLLM}.qwen3_moe.Qwen3MoeModel",),
+    f"{_VLLM}.gpt_oss.GptOssForCausalLM": (f"{_VLLM}.gpt_oss.GptOssModel",),
 }
 # The methods and schemes that only multiply. Others also rotate, scale or round their operands.
 _PLAIN_METHODS = {
@@ -55,18 +61,38 @@ def _class_name(module: object) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"
 
 
-def _linears(layer: Any) -> list[Any]:
-    attention, mlp = layer.self_attn, layer.mlp
-    owners = {"qkv_proj": attention, "o_proj": attention, "gate_up_proj": mlp, "down_proj": mlp}
-    return [getattr(owner, name, None) for name, owner in owners.items()]
+def _child(module: Any, *names: str) -> Any:
+    """Under whichever of these names this model gives it, or None."""
+    return next((getattr(module, name) for name in names if hasattr(module, name)), None)
+
+
+def _attention_block(layer: Any) -> Any:
+    return _child(layer, "self_attn", "attn")
 
 
 def _attention(layer: Any) -> Any:
-    return getattr(layer.self_attn, VLLM_ATTN_ATTR)
+    return getattr(_attention_block(layer), VLLM_ATTN_ATTR)
 
 
-def _gate(layer: Any) -> Any:
-    return getattr(layer.mlp.act_fn, "act", layer.mlp.act_fn)  # It may sit inside a quantiser.
+def _mlp_block(layer: Any) -> Any:
+    return _child(layer, "mlp", "block_sparse_moe")
+
+
+def _linears(layer: Any) -> list[Any]:
+    """Those of attention, and then the router or those of the MLP."""
+    attention, mlp = _attention_block(layer), _mlp_block(layer)
+    linears = [_child(attention, "qkv_proj"), _child(attention, "o_proj")]
+    if hasattr(mlp, "experts"):
+        return [*linears, _child(mlp, "gate", "router")]
+    return [*linears, _child(mlp, "gate_up_proj"), _child(mlp, "down_proj")]
+
+
+def _gate(mlp: Any) -> Any:
+    return getattr(mlp.act_fn, "act", mlp.act_fn)  # It may sit inside a quantiser.
+
+
+def _experts(runner: Any) -> Any:
+    return getattr(runner.routed_experts.quant_method.moe_kernel, "fused_experts", None)
 
 
 def _is_plain_linear(linear: Any) -> bool:
@@ -77,14 +103,29 @@ def _is_plain_linear(linear: Any) -> bool:
     return (type(linear.scheme).__name__ if has_scheme else method) in _PLAIN_METHODS
 
 
+def _is_plain_mlp(mlp: Any) -> bool:
+    if not hasattr(mlp, "experts"):
+        return type(_gate(mlp)) in (SiluAndMul, GeluAndMul)
+    runner = mlp.experts
+    return (
+        isinstance(_experts(runner), PackedExperts)
+        and runner.shared_experts is None
+        and type(runner.router) is CPURouter
+        and runner.router.eplb_state is None
+        and runner.moe_config.dp_size == 1
+        and runner.moe_config.hidden_dim == runner.moe_config.hidden_dim_unpadded
+    )
+
+
 def _is_plain(layer: Any) -> bool:
-    rope = getattr(layer.self_attn, "rotary_emb", None)
+    block = _attention_block(layer)
+    rope = getattr(block, "rotary_emb", None)
     return (
         all(map(_is_plain_linear, _linears(layer)))
-        and type(_gate(layer)) in (SiluAndMul, GeluAndMul)
+        and _is_plain_mlp(_mlp_block(layer))
         and type(_attention(layer)) is Attention
         and (rope is None or _is_plain_rope(rope))
-        and not getattr(layer.self_attn, "do_llama_4_scaling", False)
+        and not getattr(block, "do_llama_4_scaling", False)
         and getattr(layer, "ada_rms_norm_t_cond", None) is None
     )
 
@@ -98,7 +139,7 @@ def _is_plain_rope(rope: Any) -> bool:
 
 
 def can_fuse(model: Any, config: Any) -> bool:
-    """Whether `DenseForward` does all that `model` would, under the engine's configuration."""
+    """Whether `FusedForward` does all that `model` would, under the engine's configuration."""
     return (
         _class_name(getattr(model, "model", None)) in _DECODER_OF_MODEL.get(_class_name(model), ())
         and config.compilation_config.mode == CompilationMode.NONE
@@ -106,6 +147,7 @@ def can_fuse(model: Any, config: Any) -> bool:
         and config.lora_config is None
         and config.kv_transfer_config is None
         and not config.model_config.uses_mrope
+        and not config.aux_output_config.enable_return_routed_experts
         and all(_is_plain(layer) for layer in model.model.layers)
     )
 
@@ -115,14 +157,22 @@ class _Projection(NamedTuple):
     bias: Tensor | None
 
 
+def _feed_forward(mlp: Any, projections: list[_Projection]) -> Mlp | Mixture:
+    if not hasattr(mlp, "experts"):
+        return Mlp(projections[0], projections[1], gate_activation(_gate(mlp)))
+    router = mlp.experts.router
+    return Mixture(projections[0], _experts(mlp.experts).packed, router.top_k, router.renormalize)
+
+
 class _Layer:
-    def __init__(self, layer: Any, norm_offset: float) -> None:
-        projections = [
+    def __init__(self, layer: Any, architecture: Architecture) -> None:
+        qkv, output, *others = (
             _Projection(linear.cpu_linear.matrix, linear.bias) for linear in _linears(layer)
-        ]
-        self.dense = DenseLayer(layer, projections, gate_activation(_gate(layer)), norm_offset)
+        )
+        block, mlp = _attention_block(layer), _feed_forward(_mlp_block(layer), others)
+        self.core = DecoderLayer(layer, block, (qkv, output), mlp, architecture)
         self.attention = _attention(layer)
-        rope = getattr(layer.self_attn, "rotary_emb", None)
+        rope = getattr(block, "rotary_emb", None)
         self.cos_sin: Tensor | None = None if rope is None else rope.cos_sin_cache
 
     def attend(self, buffers: Buffers, context: Any) -> None:
@@ -155,25 +205,24 @@ class _Layer:
         )
 
 
-class DenseForward:
+class FusedForward:
     """A model's `forward`. It keeps the weights that the model has now."""
 
     def __init__(self, model: Any) -> None:
         decoder = model.model
         offset = float(isinstance(decoder.norm, GemmaRMSNorm))
         self._embed = model.embed_input_ids
-        self._layers = [_Layer(layer, offset) for layer in decoder.layers]
         self._norm = Norm(decoder.norm, offset)
         # A transformers model computes the angles for all its layers. vLLM's layers have tables.
         self._shared_rope = getattr(decoder, "rotary_emb", None)
-        attention = self._layers[0].attention
+        attention = _attention(decoder.layers[0])
         self._architecture = Architecture(
             heads=attention.num_heads,
             kv_heads=attention.num_kv_heads,
             head_size=attention.head_size,
-            intermediate_size=decoder.layers[0].mlp.down_proj.input_size,
             norm_offset=offset,
         )
+        self._layers = [_Layer(layer, self._architecture) for layer in decoder.layers]
 
     def __call__(
         self,
@@ -186,15 +235,16 @@ class DenseForward:
         buffers = Buffers(embedded, self._architecture)
         context = get_forward_context()
         if self._shared_rope is not None:
-            shared_table = rotary_table(self._shared_rope, positions.unsqueeze(0))[0]
+            head_size = self._architecture.head_size
+            shared_table = rotary_table(self._shared_rope, head_size, positions.unsqueeze(0))[0]
         for layer in self._layers:
             if layer.cos_sin is None:
-                layer.dense.before_attention(buffers, buffers.token_numbers, shared_table)
+                layer.core.before_attention(buffers, buffers.token_numbers, shared_table)
             else:
-                layer.dense.before_attention(buffers, positions, layer.cos_sin)
+                layer.core.before_attention(buffers, positions, layer.cos_sin)
             if context.attn_metadata is None:  # A run that only measures memory.
                 buffers.attended.zero_()
             else:
                 layer.attend(buffers, context)
-            layer.dense.after_attention(buffers)
+            layer.core.after_attention(buffers)
         return buffers.normalize(self._norm)
