@@ -14,7 +14,8 @@ from tilewright.integrations.transformers import generation, loading
 from tiny_models import FAMILIES, RELATIVES, padded, tokens
 
 pytestmark = pytest.mark.usefixtures("gpu")
-each_family = pytest.mark.parametrize("family", FAMILIES | RELATIVES)
+MIXTURES = [family for family in FAMILIES | RELATIVES if tiny_models.every_route(family)]
+each_dense = pytest.mark.parametrize("family", [name for name in FAMILIES if name not in MIXTURES])
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def batch(lengths, side="left"):
     return {name: tensor.cuda() for name, tensor in inputs.items()}
 
 
-@each_family
+@each_dense
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padded_batches(family, side):
     stock, ours = pair(family)
@@ -50,7 +51,7 @@ def test_padded_batches(family, side):
     torch.testing.assert_close(got, expected, atol=3e-4, rtol=0)
 
 
-@each_family
+@pytest.mark.parametrize("family", FAMILIES | RELATIVES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_error_is_within_stocks(family, dtype):
     ids = tokens(12, 100).cuda()
@@ -61,12 +62,25 @@ def test_error_is_within_stocks(family, dtype):
     assert ours.sqrt() <= 1.25 * stock.sqrt()
 
 
-@each_family
+@each_dense
 def test_decoding_is_replayed_and_gives_stocks_tokens(family, replays):
     stock, ours = pair(family)
     options = batch([20, 7]) | {"min_new_tokens": 40, "max_new_tokens": 40}
     assert torch.equal(ours.generate(**options), stock.generate(**options))
     assert len(replays) == 38
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_replayed_steps_choose_their_own_experts(family, replays):
+    ours = tilewright.accelerate(tiny_models.model(family, torch.float16).cuda())
+    options = batch([9, 4] * 8) | {"min_new_tokens": 12, "max_new_tokens": 12}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    replayed, launched = (ours.generate(**options, output_hidden_states=on) for on in (False, True))
+    assert len(replays) == 10
+    assert torch.equal(logits := torch.stack(replayed.logits, 1), torch.stack(launched.logits, 1))
+    # Rounding may reroute a token, and so spoil the rest of its row.
+    exact = tiny_models.model(family)(replayed.sequences[::2, :-1].cpu()).logits[:, 8:]
+    assert (logits[::2].cpu() - exact).square().mean((1, 2)).sqrt().quantile(0.7) < 0.005
 
 
 def errors_in_prefill_and_steps(ours, reference):
@@ -164,6 +178,8 @@ def test_what_cannot_work_is_refused():
         ours(torch.tensor([[260]]).cuda())
     with pytest.raises(ValueError, match="need a bfloat16 or float16 model, got float32"):
         tilewright.accelerate(tiny_models.model("llama").cuda(), "int8")
+    with pytest.raises(ValueError, match="experts on a GPU need a bfloat16 or float16 model"):
+        tilewright.accelerate(tiny_models.model("mixtral").cuda())
     split = tiny_models.model("llama").cuda()
     split.model.layers[1].cpu()
     with pytest.raises(ValueError, match="all weights on the CPU or one GPU"):

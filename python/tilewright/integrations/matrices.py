@@ -9,8 +9,6 @@ from torch import Tensor
 
 from tilewright import ops
 
-_TILE = 32  # The channels whose scales `ops.repack_weight` keeps together.
-
 
 class Matrix(ABC):
     channels: int
@@ -90,7 +88,7 @@ class Codes(NamedTuple):
             ops.repack_weight(codes, rows, code=self.code)
             scales, zeros = self.scales.clone(), None if self.zeros is None else self.zeros.clone()
         else:
-            tiles = (-(-channels // _TILE), by_channel.shape[1], _TILE)
+            tiles = (-(-channels // ops.SCALE_TILE), by_channel.shape[1], ops.SCALE_TILE)
             scales = self.scales.new_empty(tiles)
             zeros = None if self.zeros is None else codes.new_empty(tiles, dtype=torch.uint8)
             ops.repack_weight(

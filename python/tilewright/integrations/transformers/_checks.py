@@ -69,7 +69,7 @@ def check_config(config: Any) -> None:
         )
 
 
-def check_decoder(decoder: Any) -> None:
+def check_decoder(decoder: Any, quantizes: bool) -> None:
     package, name = type(decoder).__module__, type(decoder).__name__
     if name not in _DECODERS.values() or not package.startswith("transformers.models."):
         raise ValueError(
@@ -97,14 +97,11 @@ def check_decoder(decoder: Any) -> None:
             )
     if device.type == "cuda" and (obstacle := runtime.cuda_obstacle()):
         raise ValueError(f"cannot run on {device}: {obstacle}")
-    if any(isinstance(module, Mxfp4Experts) for module in decoder.modules()):
-        check_quantizable(decoder.embed_tokens.weight)
+    has_experts = any(hasattr(module, "experts") for module in decoder.modules())
+    if device.type == "cuda" and dtype is torch.float32 and (quantizes or has_experts):
+        what = "experts" if has_experts else "quantised weights"
+        raise ValueError(f"{what} on a GPU need a bfloat16 or float16 model, got float32")
     _check_widths(decoder)
-
-
-def check_quantizable(weight: torch.Tensor) -> None:
-    if weight.is_cuda and weight.dtype is torch.float32:
-        raise ValueError("quantised weights on a GPU need a bfloat16 or float16 model, got float32")
 
 
 def is_stock(module: nn.Module, package: str) -> bool:

@@ -44,9 +44,7 @@ def convert(model: Any, weights: Weights | None = None) -> None:
     decoder = getattr(base, "language_model", base)
     if isinstance(decoder, _guards.Guarded):
         raise ValueError("this model's decoder is already accelerated, through another model")
-    _checks.check_decoder(decoder)
-    if weights is not None:
-        _checks.check_quantizable(decoder.embed_tokens.weight)
+    _checks.check_decoder(decoder, quantizes=weights is not None)
     dtype, device = decoder.embed_tokens.weight.dtype, decoder.embed_tokens.weight.device
     back_end = runtime.active_isa() if device.type == "cpu" else device
 
