@@ -88,11 +88,11 @@ def test_mix_experts(anywhere, kind, x_code):
 @pytest.mark.usefixtures("gpu")
 def test_sorting_across_blocks_and_windows():
     arguments = {
-        "order": torch.zeros(9000).int(),
-        "ids": random_ids(2500, 2, 1100),
+        "order": torch.zeros(13000).int(),
+        "ids": random_ids(4500, 2, 1100),
         "experts": 1100,
     }
-    arguments |= {"block_size": 4, "positions": torch.zeros(2500, 2).int()}
+    arguments |= {"block_size": 4, "positions": torch.zeros(4500, 2).int()}
     assert_same_tensors(called("sort_routes", on_gpu(arguments)), called("sort_routes", arguments))
 
 

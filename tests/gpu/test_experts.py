@@ -81,6 +81,18 @@ def test_bad_groups_are_reported_and_nothing_strays(gpu, op, name, groups):
         runtime.check_cuda_faults()
 
 
+@pytest.mark.parametrize("tokens", [2, 5000])
+def test_an_id_past_the_last_expert_is_reported_and_adds_nothing(gpu, tokens):
+    up, down, weights = expert_layer("rows.float", 4, 128, 64)
+    x, ids = torch.randn(tokens, 128).bfloat16(), random_ids(tokens, 2, 4, dtype=torch.int64)
+    ids[-1, 0] = 2**32 + 1
+    out = gpu.poisoned(x.shape, x.dtype)
+    ops.mix_experts(out, gpu.put(x), gpu.put(ids), **weights)
+    assert_mixed(out.cpu(), x, ids, None, up, down, on_gpu=True)
+    with pytest.raises(ValueError, match=r"mix_experts: `ids` must be below .*, got 4294967297$"):
+        runtime.check_cuda_faults()
+
+
 def test_scratch_stays_bounded_at_32768_tokens():
     """A row of results for each route would take 1 GiB."""
     up, down, weights = expert_layer("rows.float", 8, 2048, 768)

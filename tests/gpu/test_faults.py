@@ -19,7 +19,6 @@ FAULTS = [
     ("gather_packed_rows", "indices", 2**40, "`indices` must be below"),
     ("map_slots", "positions", 48, "`positions` must fall within"),
     ("map_slots", "query_starts", 99, "`query_starts` must ascend"),
-    ("mix_experts", "ids", 2**30, "`ids` must be below"),
     ("paged_attention", "key_counts", 65, "`key_counts` must be"),
     ("paged_attention", "key_counts", -1, "`key_counts` must be"),
     ("paged_attention", "page_table", 4, "`page_table` must name pages"),

@@ -46,6 +46,7 @@ def test_the_routers_of_models(anywhere, dtype):
         (160, 6, {"groups": 8, "kept_groups": 3, "scale": 16.0}),
         (256, 8, DEEPSEEK | {"bias": torch.rand(256) / 8, "renormalize": True, "eps": 1e-20}),
         (384, 8, {"scoring": "sigmoid", "bias": torch.rand(384).to(dtype)}),
+        (512, 10, {"groups": 32, "kept_groups": 2}),
         (3000, 70, {"groups": 75, "kept_groups": 40}),
     ]:
         check_routing(anywhere, anywhere.sliced((3, 23, experts), dtype), routes, dtype, **options)
@@ -127,7 +128,15 @@ def check_sort(memory, ids, experts, dtype=torch.int32, **options):
 @pytest.mark.parametrize("skewed", [False, True])
 @pytest.mark.parametrize("anywhere", ["avx2", "cuda"], indirect=True)  # All levels share the sort.
 def test_sorting_on_both_sides_of_each_limit_of_a_gpu(anywhere, skewed):
-    for routes, experts in [(0, 3), (8, 128), (1025, 1), (4096, 1024), (4097, 1025), (30001, 2500)]:
+    for routes, experts in [
+        (0, 3),
+        (8, 128),
+        (1024, 1),
+        (1025, 33),
+        (8192, 1024),
+        (8193, 1025),
+        (30001, 2500),
+    ]:
         ids = random_ids(routes, 1, experts, skewed)
         for options in ({}, {"block_size": 16}, {"capacity": 9}):
             check_sort(anywhere, ids, experts, **options)
@@ -170,6 +179,16 @@ def test_permuting_rows(anywhere, dtype):
         out = anywhere.sliced((50, width), dtype, margin)
         ops.permute_rows(out, x, order, routes)
         assert_same_bits(out, permuted(x, order, routes))
+
+
+def test_permuting_more_rows_than_a_gpu_keeps_in_cache(anywhere):
+    x, order = (
+        torch.arange(20000 * 200, dtype=torch.int32).view(-1, 200),
+        torch.randint(-1, 20000, (70,)),
+    )
+    out = anywhere.poisoned((70, 200), x.dtype)
+    ops.permute_rows(out, x, order)
+    assert_same_bits(out, permuted(x, order, 1))
 
 
 @each_float

@@ -1,5 +1,6 @@
 // A token's keys stay in L1, padded to whole vectors, and each choice is one pass over them.
 #include <bit>
+#include <numeric>
 
 #include "core/workspace.h"
 #include "cpu/convert.h"
@@ -12,7 +13,9 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
-constexpr int64_t kLogitsPerWorker = 2048;
+constexpr int64_t kLogitsPerWorker = 1024;
+/// A choice waits for the one before it, so several tokens take turns.
+constexpr int64_t kTokensTogether = 4;
 
 /// Excludes the first of the greatest of `count` keys, and returns its index. Those that fill the
 /// last vector are excluded already.
@@ -42,45 +45,48 @@ float key_of_group(const float* keys, int size, int top) {
   return finite(first + max_of(lane_numbers() == lane ? best.second : best.first));
 }
 
-/// One worker's arrays, each of whole vectors.
+/// One token's arrays, each of whole vectors.
 class Router {
  public:
   static int64_t floats_for(const RouteTokensParams& params) {
     return 3 * round_up(params.experts, kLanes);
   }
 
-  Router(const RouteTokensParams& params, const float* bias, float* scratch)
+  Router(const RouteTokensParams& params, int64_t token, float* scratch)
       : params_(params),
-        bias_(bias),
+        token_(token),
         keys_(scratch),
         scores_(keys_ + round_up(params.experts, kLanes)),
         spare_(scores_ + round_up(params.experts, kLanes)) {}
 
-  void route(int64_t token) const {
-    score(token);
+  void begin(const float* bias) const {
+    score(bias);
     if (params_.kept_groups < params_.groups) exclude_groups();
-    const int64_t first = token * params_.routes;
-    float sum = 0;
-    for (int slot = 0; slot < params_.routes; ++slot) {
-      const int expert = take_best(keys_, params_.experts);
-      params_.ids.set(first + slot, expert);
-      spare_[slot] = scores_[expert];
-      sum += scores_[expert];
-    }
+  }
+
+  TILEWRIGHT_INLINE void choose(int slot) const {
+    const int expert = take_best(keys_, params_.experts);
+    params_.ids.set(token_ * params_.routes + slot, expert);
+    spare_[slot] = scores_[expert];
+  }
+
+  void finish() const {
+    const float sum = std::accumulate(spare_, spare_ + params_.routes, 0.0F);
     visit_float(params_.weights.dtype(), [&]<class T>() {
       for (int slot = 0; slot < params_.routes; ++slot) {
-        *params_.weights.row<T>(first + slot) = T(params_.weight_of(spare_[slot], sum));
+        *params_.weights.row<T>(token_ * params_.routes + slot) =
+            T(params_.weight_of(spare_[slot], sum));
       }
     });
   }
 
  private:
   /// Fills `scores_` and `keys_`.
-  void score(int64_t token) const {
+  void score(const float* bias) const {
     const int experts = params_.experts;
     F32 greatest = splat(kExcluded);
     visit_float(params_.logits.dtype(), [&]<class T>() {
-      const T* const logits = params_.logits.row<T>(token);
+      const T* const logits = params_.logits.row<T>(token_);
       vectorize<kLanes>(experts, [&](int64_t i, auto lanes) {
         const F32 keys = fill_rest(finite(load(logits + i, lanes)), lanes, kExcluded);
         store(keys_ + i, keys);
@@ -102,10 +108,10 @@ class Router {
         store(scores_ + i, times_sigmoid<float>(splat(1), load(keys_ + i) * -kLog2E));
       }
     }
-    if (params_.scores) std::copy_n(scores_, experts, params_.scores.row<float>(token));
+    if (params_.scores) std::copy_n(scores_, experts, params_.scores.row<float>(token_));
     if (params_.ranks_logits()) return;
     vectorize<kLanes>(experts, [&](int64_t i, auto lanes) {
-      const F32 keys = finite(load(scores_ + i) + load(bias_ + i, lanes));
+      const F32 keys = finite(load(scores_ + i) + load(bias + i, lanes));
       store(keys_ + i, fill_rest(keys, lanes, kExcluded));
     });
   }
@@ -124,7 +130,7 @@ class Router {
   }
 
   const RouteTokensParams& params_;
-  const float* bias_;
+  int64_t token_;
   float* keys_;
   float* scores_;
   float* spare_;  // The keys of the groups, and then the scores of the chosen experts.
@@ -137,16 +143,26 @@ void run(const RouteTokensParams& params) {
   const int workers = workers_for(params.logits.count() * params.experts, kLogitsPerWorker);
   Workspace workspace;
   auto* const bias = workspace.take<float>(params.experts);
-  const auto scratch = workspace.take_each<float>(workers, Router::floats_for(params));
+  const int64_t floats = Router::floats_for(params);
+  const auto scratch = workspace.take_each<float>(workers, kTokensTogether * floats);
   if (params.bias) {
     widen(bias, params.bias.row(0), params.bias.dtype(), params.experts);
   } else {
     fill(bias, params.experts, 0);
   }
-  parallel_ranges(params.logits.count(), workers, [&](Range tokens, int worker) {
-    const Router router(params, bias, scratch[worker]);
-    for (int64_t token = tokens.begin; token < tokens.end; ++token) router.route(token);
-  });
+  parallel_for(ceil_div(params.logits.count(), kTokensTogether), workers, Schedule::kAffine,
+               [&](int64_t task, int worker) {
+                 const int64_t first = task * kTokensTogether;
+                 const int64_t count = std::min(kTokensTogether, params.logits.count() - first);
+                 const auto router = [&](int64_t i) {
+                   return Router(params, first + i, scratch[worker] + i * floats);
+                 };
+                 for (int64_t i = 0; i < count; ++i) router(i).begin(bias);
+                 for (int slot = 0; slot < params.routes; ++slot) {
+                   for (int64_t i = 0; i < count; ++i) router(i).choose(slot);
+                 }
+                 for (int64_t i = 0; i < count; ++i) router(i).finish();
+               });
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -33,42 +33,60 @@ class Source {
   Guard in_range_;
 };
 
-/// A thread copies a few vectors, each a share of the row apart, which hides the wait for its
+/// Each row of x is read once for each of its routes. So all positions take one slice of the
+/// columns before the next, and L2 keeps that much of x.
+constexpr int64_t kCachedBytes = 16 << 20;
+constexpr int64_t kLeastSliceBytes = 512;
+
+/// A thread copies a few vectors, each a share of the slice apart, which hides the wait for its
 /// route.
 template <bool kWhole>
 struct Copy {
   static constexpr int kVectors = 4;
   Rows out;
   Source source;
+  Divisor positions;
   int64_t row_bytes;
   int64_t step;
 
-  TILEWRIGHT_DEVICE void operator()(int64_t position, int64_t piece) const {
+  TILEWRIGHT_DEVICE void operator()(int64_t slice_of_row, int64_t piece) const {
+    const int position = slice_of_row % positions;
+    const int64_t first = slice_of_row / positions * step * kVectors + piece * kVectorBytes;
     const int route = source.route_at(position);
     const auto* const row = source.row_of<std::uint8_t>(max(route, 0));
     auto* const target = out.row<std::uint8_t>(position);
     Chunk<std::uint8_t, kVectorBytes> chunks[kVectors] = {};
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const int64_t byte = piece * kVectorBytes + i * step;
+      const int64_t byte = first + i * step;
       if (route < 0 || byte >= row_bytes) continue;
       chunks[i] = load_chunk<kVectorBytes>(row + byte, whole_if<kWhole>(row_bytes - byte));
     }
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const int64_t byte = piece * kVectorBytes + i * step;
-      if (byte < row_bytes)
-        store_chunk(target + byte, chunks[i], whole_if<kWhole>(row_bytes - byte));
+      const int64_t byte = first + i * step;
+      if (byte >= row_bytes) continue;
+      if constexpr (kWhole) {
+        __stcs(reinterpret_cast<uint4*>(target + byte), bits_as<uint4>(chunks[i]));
+      } else {
+        store_chunk(target + byte, chunks[i], row_bytes - byte);
+      }
     }
   }
 };
 
 void launch(const PermuteRowsParams& params, cudaStream_t stream) {
   const Source source(params.source, "permute_rows: `order` must name routes of `x`");
-  const int64_t pieces = ceil_div(params.row_bytes, int64_t{Copy<true>::kVectors} * kVectorBytes);
+  const auto cached = static_cast<int64_t>(
+      std::bit_floor<std::uint64_t>(kCachedBytes / std::max<int64_t>(params.source.x.count(), 1)));
+  const int64_t slice = std::min(params.row_bytes, std::max(cached, kLeastSliceBytes));
+  const int64_t pieces = ceil_div(slice, int64_t{Copy<true>::kVectors} * kVectorBytes);
+  const int64_t slices = params.out.count() * ceil_div(params.row_bytes, slice);
+  if (slices > std::numeric_limits<int>::max()) throw ValueError("too many rows for a GPU");
   const auto run = [&]<bool kWhole>() {
-    for_each_piece(params.out.count(), pieces, stream,
-                   Copy<kWhole>{params.out, source, params.row_bytes, pieces * kVectorBytes});
+    for_each_piece(slices, pieces, stream,
+                   Copy<kWhole>{params.out, source, Divisor(params.out.count()), params.row_bytes,
+                                pieces * kVectorBytes});
   };
   const bool whole = params.row_bytes % kVectorBytes == 0 && params.out.aligned_to(kVectorBytes) &&
                      params.source.x.aligned_to(kVectorBytes);
@@ -113,8 +131,25 @@ void launch(const PermuteQuantizeParams& params, cudaStream_t stream) {
   });
 }
 
+struct Unsort {
+  UnsortRoutesParams params;
+  Guard fits{"unsort_routes: `total` must stay within `order` and `block_experts`"};
+
+  TILEWRIGHT_DEVICE void operator()(int64_t /*row*/, int64_t position) const {
+    const int64_t total = params.total[0];
+    if (fits.holds(total >= 0 && total <= params.room(), total) && position < total) {
+      params.unsort(position);
+    }
+  }
+};
+
+void launch(const UnsortRoutesParams& params, cudaStream_t stream) {
+  for_each_piece(1, std::max<int64_t>(params.room(), 1), stream, Unsort{params});
+}
+
 }  // namespace
 
+TILEWRIGHT_CUDA_ENTRY(unsort_routes, UnsortRoutesParams, launch)
 TILEWRIGHT_CUDA_ENTRY(permute_rows, PermuteRowsParams, launch)
 TILEWRIGHT_CUDA_ENTRY(permute_quantize, PermuteQuantizeParams, launch)
 

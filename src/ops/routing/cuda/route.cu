@@ -1,5 +1,6 @@
-// A warp takes a token, whose keys and scores stay in shared memory. Lane i owns every 32nd of them
-// from i on, and keeps its best in registers, so a choice is two reductions across the warp.
+// A warp takes a token, and lane i owns every 32nd of its keys from i on. A choice is then two
+// reductions across the warp: one for the best key, and one for the lowest index that has it.
+#include "cuda/divisor.cuh"
 #include "cuda/team.cuh"
 #include "ops/routing/params.h"
 #include "ops/routing/steps.h"
@@ -9,138 +10,143 @@ namespace {
 
 constexpr int kSharedBytes = 227 * 1024;
 
-/// The floats of one warp: keys, scores, and the groups' keys or later the chosen experts.
-TILEWRIGHT_INLINE int64_t floats_for(const RouteTokensParams& params) {
-  return 2 * int64_t{params.experts} + std::max(params.groups, params.routes);
-}
+/// In place of a count of registers: as many keys as there are, in shared memory.
+constexpr int kAny = 0;
 
-/// Orders as the floats do, with both zeros equal.
-TILEWRIGHT_DEVICE int sortable(float key) {
-  const int bits = __float_as_int(key);
-  return bits < 0 ? -(bits & std::numeric_limits<int>::max()) : bits;
-}
+/// One lane's keys. Those past the last are `kExcluded`.
+template <int kCount>
+class Keys {
+ public:
+  /// `shared` has room for `count` keys, rounded up to a whole number for each lane.
+  TILEWRIGHT_DEVICE Keys(float* shared, int count) : shared_(shared), count_(count) {}
 
-/// Excludes the best `wanted` of `count` keys. The lane that owns each calls `take(rank, index)`.
-template <class Take>
-TILEWRIGHT_DEVICE void take_best(float* keys, int count, int wanted, const Take& take) {
-  constexpr int kTogether = 4;
-  for (int rank = 0; rank < wanted; ++rank) {
-    float best = kExcluded;
-    int where = count;
-    for (int first = lane_index(); first < count; first += kTogether * kWarp) {
+  /// Calls `visit(index, key)` in ascending order.
+  template <class Visit>
+  TILEWRIGHT_DEVICE void each(const Visit& visit) {
+    if constexpr (kCount == kAny) {
+      for (int i = lane_index(); i - lane_index() < count_; i += kWarp) visit(i, shared_[i]);
+    } else {
 #pragma unroll
-      for (int step = 0; step < kTogether; ++step) {
-        const int i = first + step * kWarp;
-        const float key = i < count ? keys[i] : kExcluded;
-        where = key > best ? i : where;
-        best = fmaxf(key, best);
-      }
-    }
-    const bool leads = sortable(best) == __reduce_max_sync(kAllLanes, sortable(best));
-    if (where == __reduce_min_sync(kAllLanes, leads ? where : count)) {
-      keys[where] = kExcluded;
-      take(rank, where);
+      for (int i = 0; i < kCount; ++i) visit(lane_index() + i * kWarp, own_[i]);
     }
   }
-  __syncwarp();
-}
 
-/// Stores `finite` values of a row of floats.
-TILEWRIGHT_DEVICE void load_row(float* target, const Rows& rows, int64_t row, int count) {
-  visit_float(rows.dtype(), [&]<class T>() {
-    const T* __restrict__ const source = rows.row<T>(row);
-    constexpr int kTogether = 8;
-    for (int first = lane_index(); first < count; first += kTogether * kWarp) {
-      T values[kTogether] = {};
-#pragma unroll
-      for (int step = 0; step < kTogether; ++step) {
-        if (first + step * kWarp < count) values[step] = source[first + step * kWarp];
-      }
-#pragma unroll
-      for (int step = 0; step < kTogether; ++step) {
-        const int i = first + step * kWarp;
-        if (i < count) target[i] = finite(static_cast<float>(values[step]));
-      }
-    }
-  });
-}
+  /// Sets each key to `key_at(index, key)`.
+  template <class KeyAt>
+  TILEWRIGHT_DEVICE void set(const KeyAt& key_at) {
+    each([&](int i, float& key) { key = i < count_ ? key_at(i, key) : kExcluded; });
+  }
 
-TILEWRIGHT_DEVICE void score(const RouteTokensParams& params, int64_t token, float* keys,
+  /// Lets the other lanes read them.
+  TILEWRIGHT_DEVICE void share() {
+    each([&](int i, float key) {
+      if (i < count_) shared_[i] = key;
+    });
+    __syncwarp();
+  }
+
+  /// Of the whole warp.
+  [[nodiscard]] TILEWRIGHT_DEVICE float best() {
+    float own = kExcluded;
+    each([&](int /*index*/, float key) { own = fmaxf(own, key); });
+    // With the magnitude of a negative float inverted, its bits order as it does.
+    const auto flipped = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
+    return __int_as_float(flipped(__reduce_max_sync(kAllLanes, flipped(__float_as_int(own)))));
+  }
+
+  /// Excludes the first of the best, and returns its index.
+  TILEWRIGHT_DEVICE int take_best() {
+    const float wanted = best();
+    int first = count_;
+    each([&](int i, float key) { first = key == wanted ? min(first, i) : first; });
+    first = __reduce_min_sync(kAllLanes, first);
+    each([&](int i, float& key) { key = i == first ? kExcluded : key; });
+    return first;
+  }
+
+ private:
+  float own_[kCount == kAny ? 1 : kCount] = {};
+  float* shared_;
+  int count_;
+};
+
+struct Routing {
+  RouteTokensParams params;
+  Divisor group_size;
+  int expert_floats;  ///< A warp's keys take this much shared memory, and so do its scores.
+  int warp_floats;    ///< The rest is for the keys of groups, and later for the chosen experts.
+};
+
+/// Turns logits into scores, and into the keys that rank them.
+template <int kCount>
+TILEWRIGHT_DEVICE void score(const RouteTokensParams& params, int64_t token, Keys<kCount>& keys,
                              float* scores) {
-  const auto each_own = [&](const auto& visit) {
-#pragma unroll 4
-    for (int i = lane_index(); i < params.experts; i += kWarp) visit(i);
-  };
-  load_row(scores, params.logits, token, params.experts);
-  if (params.bias) load_row(keys, params.bias, 0, params.experts);
-  float peak = kExcluded;
-  float factor = 1;
-  if (params.scoring == Scoring::kSoftmax) {
-    each_own([&](int i) { peak = fmaxf(peak, scores[i]); });
-    peak = max_over(peak);
-    float sum = 0;
-    each_own([&](int i) { sum += __expf(scores[i] - peak); });
-    factor = 1.0F / sum_over(sum);
+  const int last = params.experts - 1;  // Loads without a branch are in flight together.
+  // A load of a dtype that is known only now waits where it stands, so the bias sets out early.
+  if (params.bias && lane_index() * kWarp < params.experts) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(params.bias.at(0, lane_index() * kWarp)));
+  }
+  visit_float(params.logits.dtype(), [&]<class T>() {
+    const T* const logits = params.logits.row<T>(token);
+    keys.each([&](int i, float& key) { key = static_cast<float>(logits[min(i, last)]); });
+  });
+  keys.set([](int /*index*/, float logit) { return finite(logit); });
+  const bool is_softmax = params.scoring == Scoring::kSoftmax;
+  float peak = 0;
+  float factor = 0;
+  if (is_softmax) {
+    peak = keys.best();
+    keys.each([&](int /*index*/, float logit) { factor += __expf(logit - peak); });
+    factor = __fdividef(1, sum_over(factor));
   }
   float* const out = params.scores ? params.scores.row<float>(token) : nullptr;
-  each_own([&](int i) {
-    const float logit = scores[i];
-    const float value = params.scoring == Scoring::kSoftmax ? __expf(logit - peak) * factor
-                                                            : __fdividef(1, 1 + __expf(-logit));
-    keys[i] = params.ranks_logits() ? logit : finite(value + (params.bias ? keys[i] : 0.0F));
+  const bool ranks_logits = params.ranks_logits();
+  keys.set([&](int i, float logit) {
+    const float power = __expf(is_softmax ? logit - peak : -logit);
+    const float value = is_softmax ? power * factor : __fdividef(1, 1 + power);
     scores[i] = value;
     if (out != nullptr) out[i] = value;
+    return ranks_logits ? logit : value;
   });
-  __syncwarp();
+  if (!params.bias) return;
+  visit_float(params.bias.dtype(), [&]<class T>() {
+    const T* const bias = params.bias.row<T>(0);
+    keys.each([&](int i, float& key) { key += static_cast<float>(bias[min(i, last)]); });
+  });
+  keys.set([](int /*index*/, float key) { return finite(key); });
 }
 
 /// A few lanes share each group.
-TILEWRIGHT_DEVICE void exclude_groups(const RouteTokensParams& params, float* keys,
-                                      float* group_keys) {
+TILEWRIGHT_DEVICE void rate_groups(const Routing& work, const float* keys, float* group_keys) {
   constexpr int kTeam = 4;
-  const int size = params.experts / params.groups;
-  const auto each_member = [&](int group, const auto& visit) {
-#pragma unroll 8
-    for (int i = lane_index() % kTeam; i < size; i += kTeam) visit(keys[group * size + i]);
-  };
-  for (int first = 0; first < params.groups; first += kWarp / kTeam) {
-    const int group = first + lane_index() / kTeam;
+  const int groups = work.params.groups;
+  const int size = work.group_size.value();
+  for (int first = 0; first < groups; first += kWarp / kTeam) {
+    const int group = min(first + lane_index() / kTeam, groups - 1);
     BestTwo<float> best;
-    if (group < params.groups) each_member(group, [&](float key) { best.include(key); });
+#pragma unroll 8
+    for (int i = lane_index() % kTeam; i < size; i += kTeam) best.include(keys[group * size + i]);
 #pragma unroll
     for (int distance = 1; distance < kTeam; distance *= 2) {
       const float second = __shfl_xor_sync(kAllLanes, best.second, distance);
       best.include(__shfl_xor_sync(kAllLanes, best.first, distance));
       best.include(second);
     }
-    if (group < params.groups && lane_index() % kTeam == 0) {
-      group_keys[group] = params.group_top == 1 ? best.first : finite(best.first + best.second);
+    if (lane_index() % kTeam == 0 && first + lane_index() / kTeam < groups) {
+      group_keys[group] =
+          work.params.group_top == 1 ? best.first : finite(best.first + best.second);
     }
-  }
-  __syncwarp();
-  take_best(group_keys, params.groups, params.kept_groups, [](int /*rank*/, int /*group*/) {});
-  for (int group = lane_index() / kTeam; group < params.groups; group += kWarp / kTeam) {
-    if (group_keys[group] != kExcluded) each_member(group, [](float& key) { key = kExcluded; });
   }
   __syncwarp();
 }
 
-__global__ void __launch_bounds__(kMinThreads)
-    route_tokens(const __grid_constant__ RouteTokensParams params) {
-  const int64_t token = int64_t{blockIdx.x} * (blockDim.x / kWarp) + warp_index();
-  float* const keys = &dynamic_shared<float>() + warp_index() * floats_for(params);
-  float* const scores = keys + params.experts;
-  float* const spare = scores + params.experts;
-  await_inputs();
-  if (token >= params.logits.count()) return;
-  score(params, token, keys, scores);
-  if (params.kept_groups < params.groups) exclude_groups(params, keys, spare);
-  int* const chosen = reinterpret_cast<int*>(spare);
-  take_best(keys, params.experts, params.routes,
-            [&](int slot, int expert) { chosen[slot] = expert; });
+TILEWRIGHT_DEVICE void write_routes(const RouteTokensParams& params, int64_t token,
+                                    const int* chosen, const float* scores) {
   float sum = 0;
+#pragma unroll 1
   for (int slot = lane_index(); slot < params.routes; slot += kWarp) sum += scores[chosen[slot]];
   sum = sum_over(sum);
+#pragma unroll 1
   for (int slot = lane_index(); slot < params.routes; slot += kWarp) {
     const int64_t route = token * params.routes + slot;
     const float weight = params.weight_of(scores[chosen[slot]], sum);
@@ -151,15 +157,63 @@ __global__ void __launch_bounds__(kMinThreads)
   }
 }
 
+/// A `kCount` of keys in registers promises at most one group for each lane.
+template <int kCount>
+__global__ void __launch_bounds__(kMinThreads) route_tokens(const __grid_constant__ Routing work) {
+  const RouteTokensParams& params = work.params;
+  const int64_t token = int64_t{blockIdx.x} * (blockDim.x / kWarp) + warp_index();
+  float* const shared_keys = &dynamic_shared<float>() + warp_index() * work.warp_floats;
+  float* const scores = shared_keys + work.expert_floats;
+  float* const spare = scores + work.expert_floats;
+  if (gridDim.x == 1) spare[lane_index()] = __uint_as_float(touch_parameters(work));
+  __syncwarp();
+  await_inputs();
+  if (token >= params.logits.count()) return;
+  Keys<kCount> keys(shared_keys, params.experts);
+  score(params, token, keys, scores);
+  if (params.kept_groups < params.groups) {
+    keys.share();
+    rate_groups(work, shared_keys, spare);
+    Keys<kCount == kAny ? kAny : 1> groups(spare, params.groups);
+    groups.set([&](int group, float /*key*/) { return spare[group]; });
+    for (int kept = 0; kept < params.kept_groups; ++kept) groups.take_best();
+    groups.share();
+    keys.set([&](int i, float key) {
+      return spare[i / work.group_size] == kExcluded ? key : kExcluded;
+    });
+    __syncwarp();
+  }
+  int* const chosen = reinterpret_cast<int*>(spare);
+#pragma unroll 2
+  for (int slot = 0; slot < params.routes; ++slot) {
+    const int expert = keys.take_best();
+    if (lane_index() == 0) chosen[slot] = expert;
+  }
+  __syncwarp();
+  write_routes(params, token, chosen, scores);
+}
+
 void launch(const RouteTokensParams& params, cudaStream_t stream) {
-  const auto bytes = static_cast<int64_t>(floats_for(params) * sizeof(float));
+  const int64_t expert_floats = round_up(params.experts, kWarp);
+  const int64_t floats =
+      2 * expert_floats + round_up(std::max(params.groups, params.routes), kWarp);
+  const auto bytes = static_cast<int64_t>(floats * sizeof(float));
   const int64_t warps = std::min<int64_t>(kMinThreads / kWarp, kSharedBytes / bytes);
   if (warps == 0) throw ValueError("`logits` has too many experts for a GPU, which takes 16384");
-  launch_kernel(route_tokens,
+  const auto fits = [&](int count) {
+    return params.experts <= count * kWarp && params.groups <= kWarp;
+  };
+  auto* kernel = route_tokens<kAny>;
+  if (fits(16)) kernel = route_tokens<16>;
+  if (fits(8)) kernel = route_tokens<8>;
+  if (fits(4)) kernel = route_tokens<4>;
+  launch_kernel(kernel,
                 {.blocks = ceil_div(params.logits.count(), warps),
                  .threads = static_cast<unsigned>(warps * kWarp),
                  .shared_bytes = static_cast<int>(warps * bytes)},
-                stream, params);
+                stream,
+                Routing{params, Divisor(params.experts / params.groups),
+                        static_cast<int>(expert_floats), static_cast<int>(floats)});
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
-// A counting sort in which a block takes a tile of routes, and each of its warps a run of them.
+// A counting sort in which a thread takes a route, and a block a tile of them.
 //
 // A route's position is its expert's start, plus the routes to that expert in earlier tiles, in
-// earlier warps, and before it in its own warp. A thread adds up the first three for one expert, so
-// a block goes through the experts in windows of its own size. With several tiles, a launch of its
-// own first counts each tile's routes.
-#include "cuda/elementwise.cuh"
+// earlier warps, and in earlier lanes. A thread adds up the first three for one expert, so a block
+// goes through the experts in windows of its own size. Blocks exchange nothing: each counts the
+// other tiles of its batch again, which is quicker than a launch. Only several batches need one
+// more.
 #include "cuda/guard.cuh"
 #include "cuda/scratch.cuh"
 #include "cuda/team.cuh"
@@ -13,63 +13,59 @@
 namespace tilewright::cuda {
 namespace {
 
-constexpr int kMaxSteps = 4;  // The routes of one thread.
-constexpr int kTileRoutes = kMaxThreads * kMaxSteps;
+constexpr int kTileRoutes = kMaxThreads;
+constexpr int kBatchRoutes = 8 * kTileRoutes;
 
 struct Sort {
   SortRoutesParams params;
   Guard in_range;
-  int* tile_counts;  ///< `[tiles, experts]`, if there are several tiles.
-  int steps;
-  int warps;   ///< Those that have routes.
+  int* batch_counts;  ///< `[batches, experts]`, if there are several batches.
+  int batches;
+  int routes;
+  int experts;
+  int warps;   ///< Those of a block that have routes.
   int window;  ///< Experts.
+
+  [[nodiscard]] TILEWRIGHT_DEVICE RangeOf<int> window_from(int first) const {
+    return {first, min(first + window, experts)};
+  }
 };
 
 /// `[warps, window]`: the routes of each warp to each expert, and then those of earlier warps.
 using Tally = std::uint16_t;
 
-/// One thread's routes.
-struct Routes {
-  int first;
-  int experts[kMaxSteps];
-  int ranks[kMaxSteps];  ///< Among its warp's routes to the same expert.
-
-  TILEWRIGHT_DEVICE void load(const Sort& work) {
-    const RouteIds& given = work.params.given;
-    const auto count = static_cast<int>(given.routes.size());
-    first = static_cast<int>(blockIdx.x) * kTileRoutes + warp_index() * work.steps * kWarp +
-            lane_index();
-    int64_t ids[kMaxSteps];
-#pragma unroll
-    for (int step = 0; step < kMaxSteps; ++step) {
-      ids[step] = step < work.steps && route(step) < count ? given.id_of(route(step)) : -1;
-    }
-#pragma unroll
-    for (int step = 0; step < kMaxSteps; ++step) {
-      experts[step] = given.expert_with(ids[step]);
-      work.in_range.holds(work.params.id_rule == nullptr || ids[step] < given.experts.end,
-                          ids[step]);
-    }
+/// The lanes that have the same `value`, of `bits` bits. With many distinct values, these votes are
+/// several times faster than `__match_any_sync`.
+TILEWRIGHT_DEVICE unsigned lanes_with(int value, int bits) {
+  unsigned lanes = kAllLanes;
+#pragma unroll 4
+  for (int bit = 0; bit < bits; ++bit) {
+    const int own = value >> bit & 1;
+    lanes &= __ballot_sync(kAllLanes, own) ^ (own - 1U);
   }
+  return lanes;
+}
 
-  [[nodiscard]] TILEWRIGHT_DEVICE int route(int step) const { return first + step * kWarp; }
+TILEWRIGHT_DEVICE int count_earlier(unsigned lanes) {
+  return __popc(lanes & ((1U << lane_index()) - 1));
+}
 
-  /// Finds the ranks of those in `window`, and leaves the warp's counts in `tallies`.
-  TILEWRIGHT_DEVICE void rank(RangeOf<int> window, int steps, Tally* tallies) {
-#pragma unroll
-    for (int step = 0; step < kMaxSteps; ++step) {
-      if (step >= steps) break;
-      const bool inside = window.contains(experts[step]);
-      const int column = inside ? experts[step] - window.begin : -1;
-      const unsigned peers = __match_any_sync(kAllLanes, column);
-      const int earlier = __popc(peers & ((1U << lane_index()) - 1));
-      if (inside) ranks[step] = tallies[column] + earlier;
-      __syncwarp();
-      if (inside && earlier == 0) tallies[column] = ranks[step] + __popc(peers);
-      __syncwarp();
-    }
-  }
-};
+/// An expert's place in a window, or -1.
+TILEWRIGHT_DEVICE int column_of(int expert, RangeOf<int> window) {
+  return window.contains(expert) ? expert - window.begin : -1;
+}
+
+/// Returns a route's rank among its warp's routes to the same expert, and leaves their count in the
+/// warp's `tallies`, which were zero.
+TILEWRIGHT_DEVICE int rank_in_warp(int expert, RangeOf<int> window, Tally* tallies) {
+  const int column = column_of(expert, window);
+  const bool inside = column >= 0;
+  const unsigned peers = __ballot_sync(kAllLanes, inside ? 1 : 0) &
+                         lanes_with(column, kWarp - __clz(window.size() - 1));
+  const int rank = count_earlier(peers);
+  if (inside && rank == 0) tallies[column] = __popc(peers);
+  return rank;
+}
 
 /// Turns one expert's counts into those of earlier warps, and returns their sum.
 TILEWRIGHT_DEVICE int accumulate(Tally* column, int warps, int stride) {
@@ -105,13 +101,14 @@ TILEWRIGHT_DEVICE Before scan(int positions, bool active, Before& carry) {
   __syncthreads();
   const Before other = lane_index() * kWarp < blockDim.x ? of_warps[lane_index()] : Before{};
   const auto sum_if = [&](bool counts) {
-    return Before{carry.positions + __reduce_add_sync(kAllLanes, counts ? other.positions : 0),
-                  carry.active + __reduce_add_sync(kAllLanes, counts ? other.active : 0)};
+    const auto sum = [&](int value) {
+      return static_cast<int>(__reduce_add_sync(kAllLanes, counts ? value : 0));
+    };
+    return Before{carry.positions + sum(other.positions), carry.active + sum(other.active)};
   };
   const Before warp = sum_if(lane_index() < threadIdx.x / kWarp);
   carry = sum_if(true);
-  return {warp.positions + through_own - positions,
-          warp.active + __popc(lanes & ((1U << lane_index()) - 1))};
+  return {warp.positions + through_own - positions, warp.active + count_earlier(lanes)};
 }
 
 /// An expert of the window, in shared memory.
@@ -121,13 +118,31 @@ struct Share {
   int earlier;  ///< Its routes in earlier tiles.
 };
 
-TILEWRIGHT_DEVICE Share count_tiles(const Sort& work, int expert) {
-  Share share{};
+/// Adds `routes` to the shares of their experts. Those before `tile` are `earlier` ones.
+TILEWRIGHT_DEVICE void count_into(Share* shares, const Sort& work, RangeOf<int> window,
+                                  RangeOf<int> routes, RangeOf<int> tile) {
+  const RouteIds& given = work.params.given;
+#pragma unroll 4
+  for (int route = routes.begin + static_cast<int>(threadIdx.x); route < routes.end;
+       route += kTileRoutes) {
+    if (tile.contains(route)) continue;
+    const int column = column_of(given.expert_with(given.id_of(route)), window);
+    if (column < 0) continue;
+    Share& share = shares[column];
+    atomicAdd(route < tile.begin ? &share.earlier : &share.count, 1);
+  }
+}
+
+/// Completes what `count_into` left, given the block's own routes to the expert.
+TILEWRIGHT_DEVICE Share with_all_tiles(Share share, const Sort& work, int expert, int own) {
+  if (work.batches == 1)
+    return {.count = share.earlier + own + share.count, .earlier = share.earlier};
+  const auto own_batch = static_cast<int>(blockIdx.x / (kBatchRoutes / kTileRoutes));
 #pragma unroll 16
-  for (unsigned tile = 0; tile < gridDim.x; ++tile) {
-    const int count = work.tile_counts[tile * work.params.given.experts.size() + expert];
+  for (int batch = 0; batch < work.batches; ++batch) {
+    const int count = work.batch_counts[int64_t{batch} * work.experts + expert];
     share.count += count;
-    if (tile < blockIdx.x) share.earlier += count;
+    share.earlier += batch < own_batch ? count : 0;
   }
   return share;
 }
@@ -167,70 +182,89 @@ TILEWRIGHT_INLINE bool pads(const SortRoutesParams& params) {
   return params.capacity > 0 || params.block_size > 1 || params.block_experts;
 }
 
-template <bool kOnlyCounts>
-__global__ void __launch_bounds__(kMaxThreads) sort_tiles(const __grid_constant__ Sort work) {
+/// Writes what follows the last expert.
+TILEWRIGHT_DEVICE void finish(const SortRoutesParams& params, Before all) {
+  if (params.total && threadIdx.x == 0) params.total.set(0, all.positions);
+  for (int64_t row = all.active + threadIdx.x; row < params.active_ids.count(); row += blockDim.x) {
+    params.active_ids.set(row, 0);
+    params.active_counts.set(row, 0);
+  }
+}
+
+__global__ void __launch_bounds__(kMaxThreads) count_batches(const __grid_constant__ Sort work) {
+  __shared__ Share shares[kMaxThreads];
+  const int first = static_cast<int>(blockIdx.x) * kBatchRoutes;
+  int* const counts = work.batch_counts + int64_t{blockIdx.x} * work.experts;
+  await_inputs();
+  for (auto window = work.window_from(0); !window.empty(); window = work.window_from(window.end)) {
+    shares[threadIdx.x] = {};
+    __syncthreads();
+    count_into(shares, work, window, {first, min(first + kBatchRoutes, work.routes)}, {});
+    __syncthreads();
+    const int expert = window.begin + static_cast<int>(threadIdx.x);
+    if (window.contains(expert)) counts[expert] = shares[threadIdx.x].count;
+  }
+}
+
+/// Returns the position of the thread's route, if its `expert` is in the window and has room.
+TILEWRIGHT_DEVICE int sort_window(const Sort& work, RangeOf<int> window, int expert, Share* shares,
+                                  Before& carry) {
+  const SortRoutesParams& params = work.params;
+  const int first = static_cast<int>(blockIdx.x) * kTileRoutes;
+  Tally* const tallies = &dynamic_shared<Tally>() + warp_index() * work.window;
+  int rank = warp_index() < work.warps ? rank_in_warp(expert, window, tallies) : 0;
+  if (gridDim.x > 1) {
+    const RangeOf<int> others{first & -kBatchRoutes, work.batches == 1 ? work.routes : first};
+    count_into(shares, work, window, others, {first, first + kTileRoutes});
+  }
+  __syncthreads();
+  const int own = window.begin + static_cast<int>(threadIdx.x);
+  Share share{};
+  if (window.contains(own)) {
+    const int count = accumulate(&dynamic_shared<Tally>() + threadIdx.x, work.warps, work.window);
+    share = with_all_tiles(shares[threadIdx.x], work, own, count);
+  }
+  const Before before =
+      scan(window.contains(own) ? params.span(share.count) : 0, share.count > 0, carry);
+  share.start = before.positions;
+  shares[threadIdx.x] = share;
+  if (window.contains(own) && blockIdx.x == 0) describe(params, own, share.count, before);
+  __syncthreads();
+  if (pads(params)) pad(params, window, shares);
+  const int column = column_of(expert, window);
+  if (column < 0) return -1;
+  share = shares[column];
+  rank += share.earlier + tallies[column];
+  return params.kept(rank + 1) > rank ? share.start + rank : -1;
+}
+
+__global__ void __launch_bounds__(kMaxThreads, 1) sort_tiles(const __grid_constant__ Sort work) {
   __shared__ Share shares[kMaxThreads];
   const SortRoutesParams& params = work.params;
-  const auto experts = static_cast<int>(params.given.experts.size());
-  const auto column = static_cast<int>(threadIdx.x);
-  Tally* const tallies = &dynamic_shared<Tally>();
-  Tally* const own_tallies = tallies + warp_index() * work.window;
-  const bool has_routes = warp_index() < work.warps;
-  const auto clear = [&] {
-    for (int i = lane_index(); has_routes && i < work.window; i += kWarp) own_tallies[i] = 0;
-    __syncwarp();
-  };
-  clear();
-  shares[column].start = static_cast<int>(touch_parameters(work));
-  await_inputs();
-  Routes routes;
-  routes.load(work);
-  Before carry{};
-  for (int first = 0; first < experts; first += work.window) {
-    const RangeOf<int> window{first, min(first + work.window, experts)};
-    if (first > 0) {
-      __syncthreads();
-      clear();
-    }
-    if (has_routes) routes.rank(window, work.steps, own_tallies);
+  const auto clear = [&](unsigned unused) {
+    shares[threadIdx.x] = {.start = static_cast<int>(unused)};
+    auto* const pairs = &dynamic_shared<unsigned>();
+    for (unsigned i = threadIdx.x; i < work.warps * work.window / 2; i += blockDim.x) pairs[i] = 0;
     __syncthreads();
-    const bool has_expert = column < window.size();
-    Share share{.count = has_expert ? accumulate(tallies + column, work.warps, work.window) : 0};
-    if constexpr (kOnlyCounts) {
-      if (has_expert)
-        work.tile_counts[int64_t{blockIdx.x} * experts + first + column] = share.count;
-    } else {
-      if (has_expert && gridDim.x > 1) share = count_tiles(work, first + column);
-      const Before before = scan(has_expert ? params.span(share.count) : 0, share.count > 0, carry);
-      share.start = before.positions;
-      shares[column] = share;
-      if (has_expert && blockIdx.x == 0) describe(params, first + column, share.count, before);
+  };
+  clear(touch_parameters(work));
+  await_inputs();
+  const auto route = static_cast<int>(blockIdx.x * kTileRoutes + threadIdx.x);
+  const int64_t id = route < work.routes ? params.given.id_of(route) : -1;
+  work.in_range.holds(params.id_rule == nullptr || id < params.given.experts.end, id);
+  const int expert = params.given.expert_with(id);
+  int position = -1;
+  Before carry{};
+  for (auto window = work.window_from(0); !window.empty(); window = work.window_from(window.end)) {
+    if (window.begin > 0) {
       __syncthreads();
-#pragma unroll
-      for (int step = 0; step < kMaxSteps; ++step) {
-        if (!window.contains(routes.experts[step])) continue;
-        const int own = routes.experts[step] - first;
-        const int rank = shares[own].earlier + own_tallies[own] + routes.ranks[step];
-        const bool kept = params.kept(rank + 1) > rank;
-        if (kept) params.order.set(shares[own].start + rank, routes.route(step));
-        routes.ranks[step] = kept ? shares[own].start + rank : -1;
-      }
-      if (pads(params)) pad(params, window, shares);
+      clear(0);
     }
+    position = max(position, sort_window(work, window, expert, shares, carry));
   }
-  if constexpr (!kOnlyCounts) {
-#pragma unroll
-    for (int step = 0; step < kMaxSteps; ++step) {
-      if (step >= work.steps || routes.route(step) >= params.positions.count()) break;
-      params.positions.set(routes.route(step), routes.experts[step] < 0 ? -1 : routes.ranks[step]);
-    }
-    if (blockIdx.x > 0) return;
-    if (params.total && column == 0) params.total.set(0, carry.positions);
-    for (int64_t row = carry.active + column; row < params.active_ids.count(); row += blockDim.x) {
-      params.active_ids.set(row, 0);
-      params.active_counts.set(row, 0);
-    }
-  }
+  if (position >= 0) params.order.set(position, route);
+  if (route < params.positions.count()) params.positions.set(route, position);
+  if (blockIdx.x == 0) finish(params, carry);
 }
 
 void launch(const SortRoutesParams& params, cudaStream_t stream) {
@@ -240,44 +274,37 @@ void launch(const SortRoutesParams& params, cudaStream_t stream) {
   sort_routes(params, reinterpret_cast<int*>(scratch.data()), stream);
 }
 
-struct Unsort {
-  UnsortRoutesParams params;
-  Guard fits{"unsort_routes: `total` must stay within `order` and `block_experts`"};
-
-  TILEWRIGHT_DEVICE void operator()(int64_t /*row*/, int64_t position) const {
-    const int64_t total = params.total[0];
-    if (fits.holds(total >= 0 && total <= params.room(), total) && position < total) {
-      params.unsort(position);
-    }
-  }
-};
-
-void launch(const UnsortRoutesParams& params, cudaStream_t stream) {
-  for_each_piece(1, std::max<int64_t>(params.room(), 1), stream, Unsort{params});
-}
-
 }  // namespace
 
 int64_t sort_scratch_count(int64_t routes, int64_t experts) {
-  return routes > kTileRoutes ? ceil_div(routes, kTileRoutes) * experts : 0;
+  return routes > kBatchRoutes ? ceil_div(routes, kBatchRoutes) * experts : 0;
 }
 
 void sort_routes(const SortRoutesParams& params, int* scratch, cudaStream_t stream) {
-  const int64_t routes = std::max<int64_t>(params.given.routes.size(), 1);
-  const int64_t tile = std::min<int64_t>(routes, kTileRoutes);
-  const auto steps = static_cast<int>(ceil_div(tile, kMaxThreads));
-  const auto warps = static_cast<int>(ceil_div(tile, int64_t{steps} * kWarp));
-  const auto window = static_cast<int>(
-      std::clamp<int64_t>(round_up(params.given.experts.size(), kWarp), kWarp, kMaxThreads));
-  const Grid grid{.blocks = ceil_div(routes, kTileRoutes),
-                  .threads = pads(params) ? kMaxThreads : std::max(window, warps * kWarp),
-                  .shared_bytes = static_cast<int>(warps * window * sizeof(Tally))};
-  const Sort work{params, Guard(params.id_rule), scratch, steps, warps, window};
-  if (grid.blocks > 1) launch_kernel(sort_tiles<true>, grid, stream, work);
-  launch_kernel(sort_tiles<false>, grid, stream, work);
+  const int64_t routes = params.given.routes.size();
+  const int64_t experts = params.given.experts.size();
+  const auto threads_for = [](int64_t count) {
+    return static_cast<int>(std::clamp<int64_t>(round_up(count, kWarp), kWarp, kMaxThreads));
+  };
+  const auto blocks_of = [&](int size) { return std::max<int64_t>(ceil_div(routes, size), 1); };
+  const Sort work{.params = params,
+                  .in_range = Guard(params.id_rule),
+                  .batch_counts = scratch,
+                  .batches = static_cast<int>(blocks_of(kBatchRoutes)),
+                  .routes = static_cast<int>(routes),
+                  .experts = static_cast<int>(experts),
+                  .warps = threads_for(routes) / kWarp,
+                  .window = threads_for(experts)};
+  if (work.batches > 1) {
+    launch_kernel(count_batches, {.blocks = work.batches, .threads = kMaxThreads}, stream, work);
+  }
+  launch_kernel(sort_tiles,
+                {.blocks = blocks_of(kTileRoutes),
+                 .threads = pads(params) ? kMaxThreads : threads_for(std::max(routes, experts)),
+                 .shared_bytes = static_cast<int>(work.warps * work.window * sizeof(Tally))},
+                stream, work);
 }
 
 TILEWRIGHT_CUDA_ENTRY(sort_routes, SortRoutesParams, launch)
-TILEWRIGHT_CUDA_ENTRY(unsort_routes, UnsortRoutesParams, launch)
 
 }  // namespace tilewright::cuda
