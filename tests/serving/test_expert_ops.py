@@ -138,5 +138,5 @@ def test_experts_with_shared_factors_and_gates_to_interleave(layer):
 
     stacks = (Stack.from_floats(each, None, None) for each in (up, down))
     experts = Experts(*stacks, Gating("swiglu_oai", "interleaved"))
-    lora.mix_adapted(out := torch.empty_like(x), x, ids, weights, experts, context)
+    lora.mix_adapted(experts, context, out := torch.empty_like(x), x, ids, weights)
     torch.testing.assert_close(out, mixed(x, ids, weights, merged, oai))

@@ -1,5 +1,6 @@
 """The second half of a decoder layer: one gated MLP, or a router and its experts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tilewright import ops
-from tilewright.integrations.experts import Experts
 from tilewright.integrations.matrices import Matrix
 
 
@@ -17,6 +17,12 @@ class Projection(Protocol):
 
     @property
     def bias(self) -> Tensor | None: ...
+
+
+class ExpertLayer(Protocol):
+    @property
+    def mix(self) -> Callable[..., None]:
+        """As `Experts.mix`."""
 
 
 def project(out: Tensor, x: Tensor, by: Projection, residual: Tensor | None = None) -> None:
@@ -50,7 +56,7 @@ class Mlp:
 @dataclass(frozen=True)
 class Mixture:
     router: Projection
-    experts: Experts
+    experts: ExpertLayer
     routes: int
     renormalize: bool
     scoring: ops.Scoring = "softmax"

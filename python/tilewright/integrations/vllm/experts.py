@@ -4,6 +4,8 @@ vLLM's own for CPUs pad their weights, need AMX for quantised ones, and take no 
 """
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -72,7 +74,7 @@ class PackedExperts(LoRAExpertsMixin, cpu_moe.CPUUnquantizedExperts):
 
         up = pack(layer.w13_weight, self.w1_scale, self.w1_zp, self.w1_bias)
         down = pack(layer.w2_weight, self.w2_scale, self.w2_zp, self.w2_bias)
-        self.packed = Experts(up, down, self._gating, self.x_code)
+        self._packed = Experts(up, down, self._gating, self.x_code)
 
     def apply(
         self,
@@ -87,10 +89,14 @@ class PackedExperts(LoRAExpertsMixin, cpu_moe.CPUUnquantizedExperts):
     ) -> None:
         ids = topk_ids if expert_map is None else expert_map[topk_ids].where(topk_ids >= 0, -1)
         weights = None if apply_router_weight_on_input else topk_weights  # vLLM has applied them.
+        self.mix(output, hidden_states, ids, weights)
+
+    @property
+    def mix(self) -> Callable[..., None]:
+        """For the batch that is running."""
         if lora.adapts_experts(self._lora_context):
-            lora.mix_adapted(output, hidden_states, ids, weights, self.packed, self._lora_context)
-        else:
-            self.packed.mix(output, hidden_states, ids, weights)
+            return partial(lora.mix_adapted, self._packed, self._lora_context)
+        return self._packed.mix
 
 
 class _WeightOnly(PackedExperts):

@@ -27,6 +27,7 @@ from tilewright.integrations.feed_forward import Mixture, Mlp
 from tilewright.integrations.matrices import Matrix
 from tilewright.integrations.vllm.experts import PackedExperts
 from tilewright.integrations.vllm.layers import PackedProduct, gate_activation
+from tilewright.integrations.vllm.lora import AdaptedMatrix
 
 _VLLM = "vllm.model_executor.models"
 _DECODER_OF_MODEL = {
@@ -66,6 +67,11 @@ def _child(module: Any, *names: str) -> Any:
     return next((getattr(module, name) for name in names if hasattr(module, name)), None)
 
 
+def _base(module: Any) -> Any:
+    """Without the LoRA layer that may wrap it."""
+    return getattr(module, "base_layer", module)
+
+
 def _attention_block(layer: Any) -> Any:
     return _child(layer, "self_attn", "attn")
 
@@ -92,7 +98,7 @@ def _gate(mlp: Any) -> Any:
 
 
 def _experts(runner: Any) -> Any:
-    return getattr(runner.routed_experts.quant_method.moe_kernel, "fused_experts", None)
+    return getattr(_base(runner).routed_experts.quant_method.moe_kernel, "fused_experts", None)
 
 
 def _is_plain_linear(linear: Any) -> bool:
@@ -106,7 +112,7 @@ def _is_plain_linear(linear: Any) -> bool:
 def _is_plain_mlp(mlp: Any) -> bool:
     if not hasattr(mlp, "experts"):
         return type(_gate(mlp)) in (SiluAndMul, GeluAndMul)
-    runner = mlp.experts
+    runner = _base(mlp.experts)
     return (
         isinstance(_experts(runner), PackedExperts)
         and runner.shared_experts is None
@@ -121,7 +127,7 @@ def _is_plain(layer: Any) -> bool:
     block = _attention_block(layer)
     rope = getattr(block, "rotary_emb", None)
     return (
-        all(map(_is_plain_linear, _linears(layer)))
+        all(_is_plain_linear(_base(linear)) for linear in _linears(layer))
         and _is_plain_mlp(_mlp_block(layer))
         and type(_attention(layer)) is Attention
         and (rope is None or _is_plain_rope(rope))
@@ -144,7 +150,6 @@ def can_fuse(model: Any, config: Any) -> bool:
         _class_name(getattr(model, "model", None)) in _DECODER_OF_MODEL.get(_class_name(model), ())
         and config.compilation_config.mode == CompilationMode.NONE
         and config.parallel_config.world_size == 1
-        and config.lora_config is None
         and config.kv_transfer_config is None
         and not config.model_config.uses_mrope
         and not config.aux_output_config.enable_return_routed_experts
@@ -157,18 +162,22 @@ class _Projection(NamedTuple):
     bias: Tensor | None
 
 
+def _projection(linear: Any) -> _Projection:
+    matrix = _base(linear).cpu_linear.matrix
+    adapted = linear is not _base(linear)
+    return _Projection(AdaptedMatrix(matrix, linear) if adapted else matrix, linear.bias)
+
+
 def _feed_forward(mlp: Any, projections: list[_Projection]) -> Mlp | Mixture:
     if not hasattr(mlp, "experts"):
         return Mlp(projections[0], projections[1], gate_activation(_gate(mlp)))
-    router = mlp.experts.router
-    return Mixture(projections[0], _experts(mlp.experts).packed, router.top_k, router.renormalize)
+    router = _base(mlp.experts).router
+    return Mixture(projections[0], _experts(mlp.experts), router.top_k, router.renormalize)
 
 
 class _Layer:
     def __init__(self, layer: Any, architecture: Architecture) -> None:
-        qkv, output, *others = (
-            _Projection(linear.cpu_linear.matrix, linear.bias) for linear in _linears(layer)
-        )
+        qkv, output, *others = map(_projection, _linears(layer))
         block, mlp = _attention_block(layer), _feed_forward(_mlp_block(layer), others)
         self.core = DecoderLayer(layer, block, (qkv, output), mlp, architecture)
         self.attention = _attention(layer)

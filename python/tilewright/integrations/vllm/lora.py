@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.lora.layers import FusedMoEWithLoRA
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 
 from tilewright import ops
 from tilewright.integrations.experts import Experts
+from tilewright.integrations.matrices import Matrix
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -133,6 +135,38 @@ class PunicaWrapper(PunicaWrapperBase):
         ops.grouped_linear(y, rows, stack, ids=ids, bias=bias_stacked)
 
 
+class AdaptedMatrix(Matrix):
+    """The weights of one of vLLM's linear layers with LoRA, for a fused layer to call."""
+
+    def __init__(self, base: Matrix, layer: Any) -> None:
+        self.channels = base.channels
+        self._base, self._punica = base, layer.punica_wrapper
+        self._adapters = (layer.lora_a_stacked, layer.lora_b_stacked, 1.0, layer.output_slices)
+
+    def multiply(
+        self,
+        out: Tensor,
+        x: Tensor,
+        bias: Tensor | None = None,
+        activation: ops.Activation = "identity",
+        gate: ops.Gate = "none",
+        residual: Tensor | None = None,
+    ) -> None:
+        if self._punica.no_lora or activation == "identity":
+            self._base.multiply(out, x, bias, activation, gate, residual)
+            self._punica.add_lora_linear(out, x, *self._adapters)
+        else:
+            assert residual is None
+            ops.activate(out, self.product(x, bias), activation, gate)
+
+
+def connect_routers(model: nn.Module) -> None:
+    """vLLM gives an adapted router to the wrapper of an expert layer, which never calls it."""
+    for module in model.modules():
+        if isinstance(module, FusedMoEWithLoRA) and "gate" in module._modules:
+            module.base_layer.gate = module.gate
+
+
 def adapts_experts(context: Any) -> bool:
     """Whether an adapter in this batch has weights for the experts of `context`'s layer."""
     if context is None or context.punica_wrapper.no_lora:
@@ -142,7 +176,13 @@ def adapts_experts(context: Any) -> bool:
 
 
 def mix_adapted(
-    out: Tensor, x: Tensor, ids: Tensor, weights: Tensor | None, experts: Experts, context: Any
+    experts: Experts,
+    context: Any,
+    out: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+    residual: Tensor | None = None,
 ) -> None:
     """`experts.mix` a step at a time, because adapters add to what goes into the activation."""
     if context.fully_sharded and context.tp_size > 1:
@@ -176,4 +216,7 @@ def mix_adapted(
     experts.down.multiply(down, gated, ids)
     add(down, gated, context.w2_lora_a_stacked[0], context.w2_lora_b_stacked[0])
     positions = torch.arange(ids.numel()).view(ids.shape)
-    ops.combine_routes(out, down.flatten(0, 1), positions, weights)
+    mixed = out if residual is None else torch.empty_like(out)
+    ops.combine_routes(mixed, down.flatten(0, 1), positions, weights)
+    if residual is not None:
+        torch.add(residual, mixed, out=out)

@@ -21,7 +21,7 @@ from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from tilewright import runtime
-from tilewright.integrations.vllm import experts, fused, layers, quantized, routing
+from tilewright.integrations.vllm import experts, fused, layers, lora, quantized, routing
 from tilewright.integrations.vllm.sampler import Sampler
 
 _logger = init_logger("vllm.tilewright")
@@ -49,6 +49,7 @@ class Runner(StandaloneCPUModelRunner):
         super().load_model(*args, **kwargs)
         if self.sampler is not None and self.vllm_config.watermark_config is None:
             self.sampler: Any = Sampler(self)
+        lora.connect_routers(self.model)
         self._fuse()
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
