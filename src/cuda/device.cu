@@ -1,5 +1,7 @@
 #include "cuda/device.cuh"
 
+#include <map>
+#include <mutex>
 #include <string>
 
 #include "cuda/guard.cuh"
@@ -40,6 +42,16 @@ int current_device() {
   int index = 0;
   check(cudaGetDevice(&index));
   return index;
+}
+
+void allow_shared_bytes(const void* kernel, int bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, int> limits;
+  const std::scoped_lock lock(mutex);
+  int& limit = limits[{current_device(), kernel}];
+  if (bytes <= limit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  limit = bytes;
 }
 
 int multiprocessor_count() {

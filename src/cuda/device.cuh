@@ -14,6 +14,10 @@ void check(cudaError_t status);
 int current_device();
 int multiprocessor_count();
 
+/// Raises a kernel's limit of dynamic shared memory to at least `bytes`. It never falls, since
+/// another thread may be about to launch the kernel with more.
+void allow_shared_bytes(const void* kernel, int bytes);
+
 /// Lets this thread allocate while a stream is being captured into a graph.
 class AllowAllocation {
  public:
