@@ -54,14 +54,15 @@ class Stack:
 
     def multiply(self, x: Tensor, ids: Tensor) -> Tensor:
         """Each row of x by the expert with its id, in f32 and in PyTorch."""
-        out = torch.empty(len(x), self.channels)
+        out = x.new_empty(len(x), self.channels, dtype=torch.float32)
         for index, weight in enumerate(self._matrices):
             dense = self.storage.code == "float"
-            matrix = torch.empty(
+            matrix = x.new_empty(
                 self.channels, self.depth, dtype=self.dtype if dense else out.dtype
             )
             if dense:
-                ops.gather_packed_rows(matrix, weight["codes"], torch.arange(self.channels))
+                channels = torch.arange(self.channels, device=x.device)
+                ops.gather_packed_rows(matrix, weight["codes"], channels)
             else:
                 ops.dequantize_weight(matrix, **weight)
             own = ids % DISTINCT == index
