@@ -6,6 +6,9 @@ namespace tilewright::cuda {
 
 class Guard {
  public:
+  /// One that is never asked.
+  Guard() = default;
+
   /// `rule` is a literal, such as "op: `argument` must be positive".
   explicit Guard(const char* rule);
 
@@ -26,8 +29,8 @@ class Guard {
   };
 
  private:
-  Fault* fault_;
-  const char* rule_;
+  Fault* fault_ = nullptr;
+  const char* rule_ = nullptr;
 };
 
 }  // namespace tilewright::cuda

@@ -82,15 +82,14 @@ class Barrier {
                  : "memory");
   }
 
-  /// By a whole warp, at this barrier in 0, 1 or 2 `blocks`: its own, and the other of its pair.
-  TILEWRIGHT_DEVICE void arrive_in(int blocks) {
-    __syncwarp();
-    if (lane_index() >= blocks) return;
-    asm volatile(
-        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
-        "r"(cluster_block() ^ lane_index())
-        : "memory");
+  /// By one lane, at a barrier of any block of the cluster. `address` is from `address_in`.
+  TILEWRIGHT_DEVICE static void arrive_in_cluster(unsigned address) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  [[nodiscard]] TILEWRIGHT_DEVICE unsigned address_in(int block) const {
+    unsigned remote = 0;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address()), "r"(block));
+    return remote;
   }
 
   /// By one lane, which asks the copy engine for `bytes`.

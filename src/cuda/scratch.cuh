@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mutex>
+#include <utility>
 
 #include "core/common.h"
 #include "cuda/device.cuh"
@@ -27,6 +28,20 @@ class Scratch {
  private:
   std::unique_lock<std::mutex> lock_;  // Keeps another thread's kernels from coming between.
   std::byte* block_;
+};
+
+/// Cuts scratch into arrays, before there is any.
+class ScratchLayout {
+ public:
+  /// Returns where the array starts.
+  int64_t add(int64_t bytes) {
+    constexpr int64_t kAlignment = 256;
+    return std::exchange(bytes_, round_up(bytes_ + bytes, kAlignment));
+  }
+  [[nodiscard]] int64_t bytes() const { return bytes_; }
+
+ private:
+  int64_t bytes_ = 0;
 };
 
 }  // namespace tilewright::cuda

@@ -37,18 +37,22 @@ std::optional<CUtensorMap> describe_array(void* data, const std::array<std::uint
                      {kSlabBytes, static_cast<unsigned>(box_rows), 1, 1}, true);
 }
 
-std::optional<CUtensorMap> describe_matrix(void* data, int64_t rows, int64_t width, int64_t stride,
-                                           const Box& box) {
+std::optional<CUtensorMap> describe_matrices(const ByteMatrices& matrices, const Box& box) {
   constexpr std::array kTypes = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                  CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
+  auto [data, rows, width, stride, count, step] = matrices;
   const unsigned shift = box.element_shift();
   if (rows == 1) stride = round_up(width, kVectorBytes);
-  if (shift >= kTypes.size() || width % (1 << shift) != 0 || stride < width) return std::nullopt;
-  return describe<2>(data, kTypes.at(shift),
-                     {static_cast<std::uint64_t>(width >> shift), static_cast<std::uint64_t>(rows)},
-                     {static_cast<std::uint64_t>(stride)},
-                     {static_cast<unsigned>(box.bytes >> shift), static_cast<unsigned>(box.rows)},
-                     box.is_swizzled);
+  if (count == 1) step = stride;
+  if (shift >= kTypes.size() || width % (1 << shift) != 0 || stride < width || step < width) {
+    return std::nullopt;
+  }
+  const auto wide = [](int64_t value) { return static_cast<std::uint64_t>(value); };
+  return describe<3>(
+      data, kTypes.at(shift), {wide(width >> shift), wide(rows), wide(count)},
+      {wide(stride), wide(step)},
+      {static_cast<unsigned>(box.bytes >> shift), static_cast<unsigned>(box.rows), 1},
+      box.is_swizzled);
 }
 
 }  // namespace tilewright::cuda

@@ -49,9 +49,18 @@ struct Box {
   }
 };
 
-/// The same for a matrix of `rows` rows of `width` bytes.
-std::optional<CUtensorMap> describe_matrix(void* data, int64_t rows, int64_t width, int64_t stride,
-                                           const Box& box);
+/// `count` matrices, `step` bytes apart, each with `rows` rows of `width` bytes.
+struct ByteMatrices {
+  void* data;
+  int64_t rows;
+  int64_t width;
+  int64_t stride;
+  int64_t count = 1;
+  int64_t step = 0;
+};
+
+/// The same for those.
+std::optional<CUtensorMap> describe_matrices(const ByteMatrices& matrices, const Box& box);
 
 TILEWRIGHT_DEVICE void prefetch_map(const CUtensorMap& array) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&array));
@@ -71,31 +80,36 @@ TILEWRIGHT_DEVICE void copy_box(void* target, const CUtensorMap& array, uint4 co
       : "memory");
 }
 
-/// The same from a matrix. `corner` is a column and a row.
-TILEWRIGHT_DEVICE void copy_box(void* target, const CUtensorMap& matrix, int2 corner,
+/// The same from matrices. `corner` is a column, a row and a matrix.
+TILEWRIGHT_DEVICE void copy_box(void* target, const CUtensorMap& matrices, int3 corner,
                                 const Barrier& arrived, Reuse reuse) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
-      "l"(&matrix), "r"(corner.x), "r"(corner.y), "r"(arrived.address()),
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+      "l"(&matrices), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(arrived.address()),
       "l"(static_cast<std::uint64_t>(reuse))
       : "memory");
 }
 
 /// To the same place in both blocks of a cluster, each of which counts it at its own barrier.
-TILEWRIGHT_DEVICE void copy_box_to_pair(void* target, const CUtensorMap& matrix, int2 corner,
+TILEWRIGHT_DEVICE void copy_box_to_pair(void* target, const CUtensorMap& matrices, int3 corner,
                                         const Barrier& arrived) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
-      "l"(&matrix), "r"(corner.x), "r"(corner.y), "r"(arrived.address()), "h"(std::uint16_t{3})
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+      "l"(&matrices), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(arrived.address()),
+      "h"(std::uint16_t{3})
       : "memory");
 }
 
 /// Into L2. That is where writes meet too, so it may come before `await_inputs`.
-TILEWRIGHT_DEVICE void prefetch_box(const CUtensorMap& matrix, int2 corner) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&matrix),
-               "r"(corner.x), "r"(corner.y));
+TILEWRIGHT_DEVICE void prefetch_box(const CUtensorMap& matrices, int3 corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&matrices),
+               "r"(corner.x), "r"(corner.y), "r"(corner.z));
+}
+
+TILEWRIGHT_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 /// Starts copying one vector, or zeros if there is no `source`.

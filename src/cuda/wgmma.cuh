@@ -99,7 +99,14 @@ TILEWRIGHT_DEVICE void group_multiply(SumOf<T>* sums, std::uint64_t left, std::u
   TILEWRIGHT_WGMMA(TILEWRIGHT_IN_TILE, ", 0, 0", "l"(left), "l"(right))
 }
 
-/// The same, with `left` in registers.
+/// The same, with depth running down `left`, a 16-bit tile.
+template <class T, int kColumns>
+TILEWRIGHT_DEVICE void group_multiply_transposed(SumOf<T>* sums, std::uint64_t left,
+                                                 std::uint64_t right, bool adds) {
+  TILEWRIGHT_WGMMA(TILEWRIGHT_IN_TILE, ", 1, 0", "l"(left), "l"(right))
+}
+
+/// The first, with `left` in registers.
 template <class T, int kColumns>
 TILEWRIGHT_DEVICE void group_multiply(SumOf<T>* sums, const unsigned* left, std::uint64_t right,
                                       bool adds) {

@@ -1,9 +1,8 @@
 // The input of a projection, which `x_code` may have quantised first.
 #pragma once
 
-#include "ops/experts/params.h"
+#include "ops/experts/input_codes.h"
 #include "ops/grouped_linear/cpu/grouped_gemm.h"
-#include "ops/quantize/code_range.h"
 #include "ops/quantize/cpu/quantize_row.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
@@ -16,28 +15,9 @@ class ProjectionInput {
       : values_(values) {
     product.x = values;
     if (params.x_code == InputCode::kNone) return;
-    const bool integer = params.x_code == InputCode::kInt8;
-    const int64_t width = product.weight.depth;
-    const int64_t size = params.x_group_size > 0 ? std::min(params.x_group_size, width) : width;
-    const int64_t groups = ceil_div(width, size);
-    auto* const scales = workspace.take<float>(rows * groups);
-    product.x = take_rows(workspace, integer ? DType::kInt8 : DType::kFloat8E4M3, rows, width);
-    product.x_scales = {.data = scales,
-                        .row_stride = groups,
-                        .group_stride = 1,
-                        .group_size = groups > 1 ? size : 0};
-    const auto [lowest, highest] = code_range(product.x.dtype());
-    const int64_t bytes = size_of(DType::kFloat32);
-    quantizer_ = {.out = {.rows = product.x,
-                          .scales = {reinterpret_cast<std::byte*>(scales), groups * bytes, bytes,
-                                     DType::kFloat32},
-                          .width = width,
-                          .group_size = size,
-                          .group_count = groups},
-                  .scaling = Scaling::kPerGroup,
-                  .formula = Formula::kReciprocal,
-                  .lowest = lowest,
-                  .highest = highest};
+    const InputCodes form(params, product.weight.depth);
+    quantizer_ = form.attach(product, take_rows(workspace, form.dtype, rows, form.width),
+                             workspace.take<float>(rows * form.groups));
   }
 
   /// Readies `rows` of the values. Returns the row of the product's x that has the first of them.

@@ -1,3 +1,5 @@
+#include "ops/quantize/cuda/quantize.cuh"
+
 #include "cuda/elementwise.cuh"
 #include "cuda/scratch.cuh"
 #include "ops/quantize/cuda/quantize_group.cuh"
@@ -69,18 +71,6 @@ void measure(const Quantizer& quantizer, const Plain<T>& source, cudaStream_t st
                                scratch.counters()});
 }
 
-void launch(const QuantizeParams& params, cudaStream_t stream) {
-  visit_float(params.x.dtype(), [&]<class T>() {
-    const Plain<T> source{params.x, params.quantizer.out.width};
-    if (params.quantizer.scaling == Scaling::kPerTensor) measure(params.quantizer, source, stream);
-    if (has_whole_pieces(params.quantizer.out, params.x)) {
-      launch_groups(params.quantizer, stream, Plain<T, true>{source.x, source.width});
-    } else {
-      launch_groups(params.quantizer, stream, source);
-    }
-  });
-}
-
 struct Dequantize {
   static constexpr int kCount = 8;
   DequantizeParams params;
@@ -116,7 +106,19 @@ void launch(const DequantizeParams& params, cudaStream_t stream) {
 
 }  // namespace
 
-TILEWRIGHT_CUDA_ENTRY(quantize, QuantizeParams, launch)
+void quantize(const QuantizeParams& params, cudaStream_t stream) {
+  visit_float(params.x.dtype(), [&]<class T>() {
+    const Plain<T> source{params.x, params.quantizer.out.width};
+    if (params.quantizer.scaling == Scaling::kPerTensor) measure(params.quantizer, source, stream);
+    if (has_whole_pieces(params.quantizer.out, params.x)) {
+      launch_groups(params.quantizer, stream, Plain<T, true>{source.x, source.width});
+    } else {
+      launch_groups(params.quantizer, stream, source);
+    }
+  });
+}
+
+TILEWRIGHT_CUDA_ENTRY(quantize, QuantizeParams, quantize)
 TILEWRIGHT_CUDA_ENTRY(dequantize, DequantizeParams, launch)
 
 }  // namespace tilewright::cuda

@@ -54,14 +54,14 @@ __global__ void __launch_bounds__(kGroupThreads)
 #pragma unroll 1
   for (int source = 0; source < kSources; ++source) {
     const Window& window = weight.windows[source];
-    const int2 corner = window.corner(first_channel, first_input);
+    const int3 corner = window.corner({0, first_channel}, first_input);
     const auto target = static_cast<int>(
         shared_address(&dynamic_shared<std::byte>(weight.lookup_bytes + window.offset)));
     window.copy(target, corner, thread, kGroupThreads);
     if (thread == 0) part.at[source] = target + window.phase(corner);
   }
   if (thread == 0) part.first_group = first_input / weight.group_size;
-  RunWeights<Weights::kAny> weights(weight, first_channel, warp_index());
+  RunWeights<Weights::kAny> weights(weight, warp_index());
   const int channel =
       min(first_channel + weights.channel(), static_cast<int>(weight.view.channels) - 1);
   const float scale = weight.channel_scale(channel);
@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(kGroupThreads)
 #pragma unroll 1
   for (int input = first_input; input < end; input += kWarpInputs) {
     weights.decode<float>(
-        part, input, [&]<int kCount>(int index, const Chunk<float, kCount>& chunk) {
+        {0, first_channel}, part, input,
+        [&]<int kCount>(int index, const Chunk<float, kCount>& chunk) {
           const Values<kCount> values = decode(chunk);
           store_chunk(
               &patch[lane_index() % kWarpChannels][index],

@@ -4,6 +4,7 @@
 #include "cuda/divisor.cuh"
 #include "cuda/guard.cuh"
 #include "cuda/team.cuh"
+#include "ops/linear/cuda/epilogue.cuh"
 #include "ops/routing/cuda/routing.cuh"
 
 namespace tilewright::cuda {
@@ -13,8 +14,16 @@ constexpr int kRowsTogether = 8;
 
 struct Combine {
   CombineRoutesParams params;
+  LayerTerms layer;
   Divisor warps_per_token;
   Guard in_rows{"combine_routes: `positions` must stay within `rows`"};
+
+  [[nodiscard]] TILEWRIGHT_DEVICE int64_t position(int64_t token, int64_t slot) const {
+    const RouteIds& unsorted = layer.unsorted;
+    if (!unsorted.ids) return params.position(token, slot);
+    const int64_t route = (token - params.tokens.begin) * params.routes + slot;
+    return unsorted.experts.contains(unsorted.id_of(route)) ? route : -1;
+  }
 };
 
 /// `kWhole` promises rows of whole, aligned chunks.
@@ -32,7 +41,7 @@ __global__ void __launch_bounds__(kMinThreads) combine(const __grid_constant__ C
   for (int64_t first = 0; first < params.routes; first += kRowsTogether) {
     const int64_t slot = first + lane_index();
     const bool looks = lane_index() < kRowsTogether && slot < params.routes;
-    const int64_t position = looks ? params.position(token, slot) : -1;
+    const int64_t position = looks ? work.position(token, slot) : -1;
     const float given = looks ? params.weight(token, slot) : 0.0F;
     const bool adds = work.in_rows.holds(position < params.rows.count(), position) && position >= 0;
     const T* const own = adds ? params.rows.row<T>(position) : nullptr;
@@ -52,6 +61,8 @@ __global__ void __launch_bounds__(kMinThreads) combine(const __grid_constant__ C
     }
   }
   if (count <= 0) return;
+  if (work.layer.residual)
+    sums = plus_scaled(sums, 1.0F, work.layer.residual, token, column, count);
   visit_float(params.out.dtype(), [&]<class Out>() {
     store_chunk(params.out.row<Out>(token) + column, encode<Out>(sums), count);
   });
@@ -59,7 +70,8 @@ __global__ void __launch_bounds__(kMinThreads) combine(const __grid_constant__ C
 
 }  // namespace
 
-void combine_routes(const CombineRoutesParams& params, cudaStream_t stream) {
+void combine_routes(const CombineRoutesParams& params, cudaStream_t stream,
+                    const LayerTerms& layer) {
   visit_float(params.rows.dtype(), [&]<class T>() {
     const int64_t per_token = ceil_div(params.width, int64_t{kWarp} * kPerVector<T>);
     const int64_t warps = params.tokens.size() * per_token;
@@ -69,7 +81,7 @@ void combine_routes(const CombineRoutesParams& params, cudaStream_t stream) {
     const bool whole = params.width % kPerVector<T> == 0 && params.rows.aligned_to(kVectorBytes);
     launch_kernel(whole ? combine<T, true> : combine<T, false>,
                   {.blocks = ceil_div(warps, kMinThreads / kWarp), .threads = kMinThreads}, stream,
-                  Combine{params, Divisor(per_token)});
+                  Combine{params, layer, Divisor(per_token)});
   });
 }
 

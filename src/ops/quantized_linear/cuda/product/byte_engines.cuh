@@ -25,23 +25,20 @@ TILEWRIGHT_DEVICE void store_run(Patch& patch, int channel, unsigned input, cons
 template <class T>
 class ByteOperand {
  public:
-  template <int kTokens>
-  TILEWRIGHT_DEVICE ByteOperand(const Feed<T, kTokens>& feed, int first_channel)
-      : view_(feed.call().weight.view),
-        decoder_(feed.call().weight, first_channel, feed.warp()),
-        patch_(feed.patch()),
-        barrier_(kFirstPartBarrier + feed.part()) {}
+  TILEWRIGHT_DEVICE ByteOperand(const StagedWeight& weight, int warp)
+      : view_(weight.view), decoder_(weight, warp) {}
 
   /// Calls `multiply(address, term)` with the `Patch` that has each term.
-  template <class Multiply>
-  TILEWRIGHT_DEVICE void for_each_term(const StagedPart& part, int input,
-                                       const Multiply& multiply) const {
+  template <int kTokens, class Multiply>
+  TILEWRIGHT_DEVICE void for_each_term(const Feed<T, kTokens>& feed, const StagedPart& part,
+                                       int input, const Multiply& multiply) const {
     const bool in_place = is_operand(view_);
     int terms = 1;
 #pragma unroll 1
     for (int term = 0; term < terms; ++term) {
-      if (!in_place) terms = store_term(part, input, term);
-      multiply(in_place ? part.at[kCodes] : shared_address(&patch_), term);
+      if (!in_place)
+        terms = store_term(feed.patch(), kFirstPartBarrier + feed.part(), part, input, term);
+      multiply(in_place ? part.at[kCodes] : shared_address(&feed.patch()), term);
     }
   }
 
@@ -49,8 +46,8 @@ class ByteOperand {
   using Decoder = RunDecoder<Float8<T> ? Codes::kFloat8 : Codes::kPlain>;
 
   /// Returns how many terms the piece has.
-  [[nodiscard]] TILEWRIGHT_DEVICE int store_term(const StagedPart& part, int first_input,
-                                                 int term) const {
+  [[nodiscard]] TILEWRIGHT_DEVICE int store_term(Patch& patch, int barrier, const StagedPart& part,
+                                                 int first_input, int term) const {
     const StagedScaling<1>& scaling = decoder_.scaling();
     bool has_rest = false;
     __syncwarp();
@@ -63,36 +60,36 @@ class ByteOperand {
       has_rest |= lost != zeros[0];
       if (term == 0) {
         Scaling unused[2];
-        store_run<T>(patch_, decoder_.channel(), input, decoder_.codes(part, input, unused), lost);
+        store_run<T>(patch, decoder_.channel(), input, decoder_.codes(part, input, unused), lost);
       } else {
         const unsigned half = kMiddleCode + ((lost - zeros[0] + term - 1) >> 1);
-        store_run<T>(patch_, decoder_.channel(), input,
+        store_run<T>(patch, decoder_.channel(), input,
                      quads_from([&](int /*i*/) { return half * kEachByte; }), kMiddleCode);
       }
     }
     __syncwarp();
     // The four warps multiply together.
-    return !Float8<T> && any_at<kGroupThreads>(barrier_, has_rest) ? 3 : 1;
+    return !Float8<T> && any_at<kGroupThreads>(barrier, has_rest) ? 3 : 1;
   }
 
   const WeightView& view_;
   Decoder decoder_;
-  Patch& patch_;
-  int barrier_;
 };
 
 /// int8 without groups: the tensor cores keep the whole sum in an i32.
-struct ExactEngine {
+class ExactEngine : public InOrder {
+ public:
   using Operand = std::int8_t;
   using Sum = int;
   static constexpr int kSlabs = 1;
 
+  TILEWRIGHT_DEVICE ExactEngine(const ProductCall& call, int warp) : operand_(call.weight, warp) {}
+
   template <int kTokens>
-  TILEWRIGHT_DEVICE static LaneChannels run(Feed<Operand, kTokens>& feed, const Tile& tile,
-                                            int (&sums)[kTokens / 2]) {
-    const ByteOperand<Operand> operand(feed, tile.part_start(feed.part()));
+  TILEWRIGHT_DEVICE void multiply(Feed<Operand, kTokens>& feed, const Tile& tile,
+                                  int (&sums)[kTokens / 2]) const {
     feed.template for_each<kPieceInputs>(tile, [&](const StagedPart& part, int input) {
-      operand.for_each_term(part, input, [&](unsigned patch, int term) {
+      operand_.for_each_term(feed, part, input, [&](unsigned patch, int term) {
         wait_for_products<0>();
         Fragments fragments;
         load_fragments(fragments, patch, feed.warp());
@@ -106,32 +103,34 @@ struct ExactEngine {
     wait_for_products<0>();
     pin(sums);
     feed.release_x();
-    return LaneChannels::in_order(feed.warp());
   }
+
+ private:
+  ByteOperand<Operand> operand_;
 };
 
 /// Partial sums are scaled and added up in f32 after each period. That serves groups, and also
 /// e4m3 without them, whose sums keep only 14 bits in the tensor cores.
 template <class T>
-struct PromotingEngine {
+class PromotingEngine : public InOrder {
+ public:
   using Operand = T;
   using Sum = float;
   static constexpr int kSlabs = 1;
 
+  TILEWRIGHT_DEVICE PromotingEngine(const ProductCall& call, int warp)
+      : operand_(call.weight, warp), scaling_(call.weight, channels(warp).channels) {}
+
   template <int kTokens>
-  TILEWRIGHT_DEVICE static LaneChannels run(Feed<T, kTokens>& feed, const Tile& tile,
-                                            float (&sums)[kTokens / 2]) {
+  TILEWRIGHT_DEVICE void multiply(Feed<T, kTokens>& feed, const Tile& tile,
+                                  float (&sums)[kTokens / 2]) const {
     const ProductCall& call = feed.call();
-    const int first_channel = tile.part_start(feed.part());
-    const LaneChannels own = LaneChannels::in_order(feed.warp());
-    const ByteOperand<T> operand(feed, first_channel);
-    const StagedScaling<2> scaling(call.weight, first_channel, own.channels);
     feed.template for_each<kPieceInputs>(tile, [&](const StagedPart& part, int input) {
       const auto scales_at = [&](int at) {
-        return scaling.scales(part, {scaling.group_of(part, at)});
+        return scaling_.scales(part, {scaling_.group_of(part, at)});
       };
       feed.take_x();
-      operand.for_each_term(part, input, [&](unsigned patch, int /*term*/) {
+      operand_.for_each_term(feed, part, input, [&](unsigned patch, int /*term*/) {
         if (call.period == kPieceInputs) {
           add_period<kBatchSteps>(feed, sums, patch, 0, [&] { return scales_at(input); });
         } else {
@@ -144,7 +143,6 @@ struct PromotingEngine {
       });
       feed.release_x();
     });
-    return own;
   }
 
  private:
@@ -172,27 +170,31 @@ struct PromotingEngine {
         },
         feed.call().x_scales.group_size > 0 ? feed.x_scales(period) : nullptr);
   }
+
+  ByteOperand<T> operand_;
+  StagedScaling<2> scaling_;
 };
 
 /// For the rest: offsets, ggml's blocks, and groups of any shape. Each step
 /// is multiplied once for each group in it, with the other inputs masked, and once more by ones for
 /// the zeros and offsets.
 template <class T>
-struct MaskingEngine {
+class MaskingEngine : public InOrder {
+ public:
   using Operand = T;
   using Sum = float;
   static constexpr int kSlabs = 1;
 
+  TILEWRIGHT_DEVICE MaskingEngine(const ProductCall& call, int warp)
+      : decoder_(call.weight, warp) {}
+
   template <int kTokens>
   // NOLINTNEXTLINE(readability-function-cognitive-complexity): pieces, steps and groups nest.
-  TILEWRIGHT_DEVICE static LaneChannels run(Feed<T, kTokens>& feed, const Tile& tile,
-                                            float (&sums)[kTokens / 2]) {
+  TILEWRIGHT_DEVICE void multiply(Feed<T, kTokens>& feed, const Tile& tile,
+                                  float (&sums)[kTokens / 2]) const {
     const StagedWeight& weight = feed.call().weight;
     const bool self_scaled = !Float8<T> && is_ggml(weight.view.code);
-    const int first_channel = tile.part_start(feed.part());
-    const LaneChannels own = LaneChannels::in_order(feed.warp());
-    const Decoder decoder(weight, first_channel, feed.warp());
-    const LookedUpScaling table(weight, first_channel + decoder.channel());
+    const LookedUpScaling table(weight, tile.place(feed.part()), decoder_.channel());
     feed.template for_each<kPieceInputs>(tile, [&](const StagedPart& part, int first_input) {
       feed.take_x();
       Scaling halves[2];
@@ -202,14 +204,15 @@ struct MaskingEngine {
         if (step % 2 == 0) {
           const int run = input + Decoder::run_start();
           __syncwarp();
-          store_run<T>(feed.patch(), decoder.channel(), run, decoder.codes(part, run, halves),
+          store_run<T>(feed.patch(), decoder_.channel(), run, decoder_.codes(part, run, halves),
                        kMiddleCode);
           __syncwarp();
         }
         unsigned codes[4];
         load_fragments(codes, shared_address(&feed.patch()), feed.warp(), step);
-        const int own_group = self_scaled ? lane_index() / kHalfRun
-                                          : LookedUpScaling::group_of(weight, input + lane_index());
+        const int own_group =
+            self_scaled ? lane_index() / kHalfRun
+                        : LookedUpScaling::group_of(weight, tile.matrix, input + lane_index());
         for (unsigned left = __ballot_sync(kAllLanes, own_group >= 0 ? 1 : 0); left != 0;) {
           const int group = from_lane(own_group, __ffs(static_cast<int>(left)) - 1);
           const unsigned members = __ballot_sync(kAllLanes, own_group == group ? 1 : 0);
@@ -224,7 +227,6 @@ struct MaskingEngine {
       }
       feed.release_x();
     });
-    return own;
   }
 
  private:
@@ -271,6 +273,8 @@ struct MaskingEngine {
         },
         feed.call().x_scales.group_size > 0 ? feed.x_scales(step) : nullptr);
   }
+
+  Decoder decoder_;
 };
 
 }  // namespace tilewright::cuda

@@ -12,8 +12,8 @@ inline constexpr int kProductThreads = kGroupThreads + kConsumerThreads;
 inline constexpr int kConsumerBarrier = 1;
 inline constexpr int kFirstPartBarrier = 2;
 
-inline constexpr int kMostTokens = 256;
 inline constexpr int kMostSlots = 16;
+inline constexpr int64_t kMostRows = int64_t{1} << 30;
 
 /// A batch is four products, which together are one slab of x deep.
 inline constexpr int kBatchSteps = kSlabBytes / kDepthBytes;
@@ -24,6 +24,9 @@ constexpr int blocks_together(int tokens) { return tokens <= 32 ? 2 : 1; }
 
 /// The slabs in a slot of x: `most`, unless that would leave too few slots.
 constexpr int slabs_in_slot(int tokens, int most) { return tokens <= 64 ? most : 1; }
+
+/// Large tiles come in this many bands of tokens, so that a short one can skip the last.
+constexpr int bands_in_tile(int tokens) { return tokens <= 64 ? 1 : 4; }
 
 inline constexpr int kMiddleCode = 128;
 
@@ -42,39 +45,69 @@ template <class Sum>
 using SumChunk = Sum[kChunkTokens][kTileChannels + 4];
 
 /// result = (sum · scale - token zero · loss) · token scale + bias, for each column of a chunk.
+template <int kTokens>
 struct alignas(kVectorBytes) TileTerms {
   float scales[kTileChannels];
   float biases[kTileChannels];
   unsigned losses[kTileChannels];  ///< The bits of `weight_sums`.
-  float token_scales[kMostTokens];
-  int token_zeros[kMostTokens];
+  float token_scales[kTokens];
+  int token_zeros[kTokens];
+  int token_rows[kTokens];       ///< Of `out`.
+  float token_weights[kTokens];  ///< For after the activation.
 };
 
+/// A large tile takes long enough to fetch its terms in the meantime.
+constexpr int terms_slots(int tokens) { return tokens <= 64 ? 2 : 1; }
+constexpr int terms_bytes(int tokens) { return 4 * (3 * kTileChannels + 4 * tokens); }
+
 struct ProductShared {
+  TileQueue tiles;
   CursorRing<kMostSlots> x_ring;
   CursorRing<kMostSlots> stage_ring;
-  Ring<2> terms_ring;
+  CursorRing<2> terms_ring;
   StagedPart parts[kMostSlots][kTileParts];
-  TileTerms terms[2];
-  unsigned touched;  ///< For `touch_parameters`.
+  unsigned touched[kProductThreads / kWarp];  ///< For `touch_parameters`.
 };
+
+/// Where a token's scale is in a row of `x_scales`: a lane finds four of its own in one vector.
+TILEWRIGHT_DEVICE int x_scale_place(int token) {
+  return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
+}
 
 /// Offsets in dynamic shared memory, which starts with the weight's lookup table.
 struct ProductMemory {
   int patches;
   int x;
   int stages;
-  int x_scales;  ///< `kBatchSteps` rows of tokens for each slot.
+  int x_scales;  ///< For each slot, a row of tokens for each of its `periods`.
   int chunks;    ///< If a block has just one tile, they take the place of its rings.
+  int terms;     ///< `TileTerms`.
+  int periods;
   int x_slots;
   int stage_slots;
   int bytes;
 };
 
+/// What becomes of each row of a product.
+struct RowMap {
+  const int* routes = nullptr;  ///< Each row's, counted from `first_route`. By default its number.
+  int first_route = 0;
+  bool scatters = false;     ///< Whether its route is its row of `out`.
+  Rows weights;              ///< One float for each route.
+  bool weighs_sums = false;  ///< Whether those come before the bias, and not after the activation.
+
+  [[nodiscard]] TILEWRIGHT_DEVICE int route_of(int row) const {
+    return first_route + (routes == nullptr ? row : routes[row]);
+  }
+};
+
 struct ProductCall {
   CUtensorMap x_map;
   StagedWeight weight;
-  DenseSchedule schedule;
+  Schedule schedule;
+  Segments segments;
+  RowMap rows;
+  Divisor weight_stages;  ///< The schedule has them once for each term of an f32 x.
   ProductMemory memory;
   Epilogue epilogue;
   RowScales x_scales;
@@ -88,10 +121,13 @@ struct ProductCall {
   int period;
   int reader;         ///< For a 16-bit x: an index into `DirectReaders`.
   bool is_read_once;  ///< The weight, which then need not stay in L2.
-  /// Whether results need only their terms, and are 16-bit with aligned rows `out_stride` apart.
+  /// Whether results need only their terms and a residual of `out`'s dtype, and both have aligned,
+  /// evenly spaced rows.
   bool is_plain;
   std::byte* plain_out;
-  int64_t out_stride;
+  const std::byte* plain_residual;
+  int out_stride;
+  int residual_stride;
 };
 
 }  // namespace tilewright::cuda

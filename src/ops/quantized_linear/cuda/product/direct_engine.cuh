@@ -10,7 +10,8 @@ namespace tilewright::cuda {
 
 /// For one family of `kDirectReaders`.
 template <class T, int kFamily>
-struct DirectEngine {
+class DirectEngine {
+ public:
   using Operand = T;
   using Sum = float;
   static constexpr int kFirstReader = kFamilyStarts[kFamily];
@@ -19,18 +20,22 @@ struct DirectEngine {
   static constexpr int kStageInputs = kSlabBytes * 8 / kBits;
   static constexpr int kSlabs = kStageInputs / kWarpInputs;
 
-  template <int kTokens, int kSlotSlabs>
-  TILEWRIGHT_DEVICE static LaneChannels run(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
-                                            float (&sums)[kTokens / 2]) {
-    const StagedWeight& weight = feed.call().weight;
+  TILEWRIGHT_DEVICE DirectEngine(const ProductCall& call, int warp)
+      : call_(call), scaling_(call.weight, channels(warp).channels) {}
+
+  [[nodiscard]] TILEWRIGHT_DEVICE LaneChannels channels(int warp) const {
     LaneChannels own{};
-    visit_reader(feed.call().reader, [&]<DirectReader kReader>() {
-      own = DirectLayout<kReader.format, bits_of(kReader.code)>::channels(feed.warp());
+    visit_reader(call_.reader, [&]<DirectReader kReader>() {
+      own = DirectLayout<kReader.format, bits_of(kReader.code)>::channels(warp);
     });
-    const StagedScaling<2> scaling(weight, tile.part_start(feed.part()), own.channels);
-    visit_reader(feed.call().reader,
-                 [&]<DirectReader kReader>() { multiply<kReader>(feed, tile, scaling, sums); });
     return own;
+  }
+
+  template <int kTokens, int kSlotSlabs>
+  TILEWRIGHT_DEVICE void multiply(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
+                                  float (&sums)[kTokens / 2]) const {
+    visit_reader(call_.reader,
+                 [&]<DirectReader kReader>() { multiply_with<kReader>(feed, tile, sums); });
   }
 
  private:
@@ -38,14 +43,16 @@ struct DirectEngine {
   /// previous stage's last batch, so that no product is running when it ends: the registers of
   /// such products would be set aside for every reader's loop at once.
   template <DirectReader kReader, int kTokens, int kSlotSlabs>
-  TILEWRIGHT_DEVICE static void multiply(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
-                                         const StagedScaling<2>& scaling,
-                                         float (&sums)[kTokens / 2]) {
+  TILEWRIGHT_DEVICE void multiply_with(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
+                                       float (&sums)[kTokens / 2]) const {
     constexpr int kLast = kSlabs - 1;
-    constexpr bool kLoadsAhead = kTokens == 64 || kTokens == 128;  // They have registers to spare.
+    // Where there are registers to spare. Packed integers need only four.
+    constexpr bool kLoadsAhead = kTokens == 64 || kTokens == 128 ||
+                                 (kReader.format == WeightFormat::kPacked &&
+                                  kReader.code == WeightCode::kUInt4 && kTokens < 256);
     std::conditional_t<kBits == 4, NibbleConverter<T, kReader.code, kReader.period>,
                        ByteConverter<T, kReader.code>>
-        converter(feed.call().weight, scaling);
+        converter(call_.weight, scaling_);
     Fragments batches[kSlabs] = {};
 #pragma unroll 1
     for (int stage = tile.stages.begin; stage < tile.stages.end; ++stage) {
@@ -91,6 +98,9 @@ struct DirectEngine {
     }
     function.template operator()<kDirectReaders[kIndex]>();
   }
+
+  const ProductCall& call_;
+  StagedScaling<2> scaling_;
 };
 
 template <class T, int kFamily = 0>

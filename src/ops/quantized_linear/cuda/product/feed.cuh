@@ -13,7 +13,12 @@ class Feed {
       : call_(call),
         shared_(shared),
         consumer_warp_(consumer_warp),
-        base_(kept_address(&dynamic_shared<std::byte>())) {}
+        base_(kept_address(&dynamic_shared<std::byte>())),
+        x_emptied_(lane_index() < call.schedule.sharers
+                       ? shared.x_ring.emptied[0].address_in(cluster_block() ^ lane_index())
+                       : 0) {
+    asm volatile("" : "+r"(x_emptied_));  // Or each use would work it out again.
+  }
 
   [[nodiscard]] TILEWRIGHT_DEVICE const ProductCall& call() const { return call_; }
   [[nodiscard]] TILEWRIGHT_DEVICE int part() const { return consumer_warp_ >> 2; }
@@ -50,16 +55,16 @@ class Feed {
     }
   }
 
-  /// Starts sums += fragments · a slab of the newest slot of x.
+  /// Starts sums (+)= fragments · a slab of the newest slot of x.
   TILEWRIGHT_DEVICE void multiply(SumOf<Operand> (&sums)[kTokens / 2], Fragments& fragments,
-                                  int slab) const {
+                                  int slab, bool adds = true) const {
     pin(fragments);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kBatchSteps; ++step) {
       group_multiply<Operand, kTokens>(
           sums, fragments + 4 * step,
-          x().at(0, (slab & (kSlabs - 1)) * kSlabBytes + step * kDepthBytes), true);
+          x().at(0, (slab & (kSlabs - 1)) * kSlabBytes + step * kDepthBytes), adds || step > 0);
     }
     end_products();
   }
@@ -85,7 +90,7 @@ class Feed {
   }
   [[nodiscard]] TILEWRIGHT_DEVICE const float* x_scales(int period) const {
     return &shared_at<float>(base_ + call_.memory.x_scales) +
-           (slot_ * kBatchSteps + period) * kTokens;
+           (slot_ * call_.memory.periods + period) * kTokens;
   }
 
  private:
@@ -93,13 +98,16 @@ class Feed {
   static constexpr int kNone = -1;
 
   TILEWRIGHT_DEVICE void release(int slot) {
-    shared_.x_ring.emptied[slot].arrive_in(slot == kNone ? 0 : call_.schedule.sharers);
+    __syncwarp();
+    if (x_emptied_ != 0 && slot != kNone)
+      Barrier::arrive_in_cluster(x_emptied_ + slot * sizeof(Barrier));
   }
 
   const ProductCall& call_;
   ProductShared& shared_;
   int consumer_warp_;
   int base_;
+  unsigned x_emptied_;  ///< A lane for each block that shares x has its first such barrier.
   Cursor stage_;
   Cursor next_x_;
   int slot_ = kNone;
@@ -116,9 +124,12 @@ TILEWRIGHT_DEVICE void add_scaled(float* sums, const Partial& partial_at,
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const auto scales = decode(load_chunk<2>(token_scales + i / 4 * 8 + 2 * fragment_pair()));
-    sums[i] = partial_at(i, scales[i % 2], sums[i]);
+  for (int first = 0; first < kCount; first += 8) {
+    const auto vector = reinterpret_cast<const float4*>(token_scales + 2 * first)[fragment_pair()];
+    const auto scales = bits_as<Values<4>>(vector);
+#pragma unroll
+    for (int i = first; i < first + 8; ++i)
+      sums[i] = partial_at(i, scales[i / 4 % 2 * 2 + i % 2], sums[i]);
   }
 }
 
@@ -134,6 +145,11 @@ struct LaneChannels {
     const int first = warp * kWarpChannels + 2 * fragment_row();
     return {{first, first + 1}};
   }
+};
+
+/// The base of engines whose lanes have their channels in order.
+struct InOrder {
+  TILEWRIGHT_DEVICE static LaneChannels channels(int warp) { return LaneChannels::in_order(warp); }
 };
 
 /// A warp's fragments for the steps from `first` on, from a `Patch` that is in the inputs' order.

@@ -1,6 +1,6 @@
-// The one driver of quantised products. A group of warps loads, and two multiply with an engine.
-// The weight is the left operand, decoded into registers, so a tile is 64 channels for each group
-// by as few as 16 tokens.
+// The one driver of quantised and grouped products. A group of warps loads, and two multiply with
+// an engine. The weight is the left operand, decoded into registers, so a tile is 64 channels for
+// each group by as few as 16 tokens.
 #pragma once
 
 #include "ops/quantized_linear/cuda/product/kernels.cuh"
@@ -11,29 +11,33 @@
 
 namespace tilewright::cuda {
 
+/// An engine is made once from the call and its warp's number in a part. Its `multiply` takes a
+/// tile through the rings, and `channels` says whose sums a lane then has.
 template <class Engine, int kTokens>
 TILEWRIGHT_DEVICE void consume(const ProductCall& call, ProductShared& shared, int consumer_warp) {
   using Sum = typename Engine::Sum;
   Feed<typename Engine::Operand, kTokens, slabs_in_slot(kTokens, Engine::kSlabs)> feed(
       call, shared, consumer_warp);
+  const Engine engine(call, feed.warp());
   // All else that consumers do in global memory follows what producers bring, and they have waited.
   if (call.weight.lookup_bytes > 0) {
     await_inputs();
     load_lookup(call.weight, consumer_warp * kWarp + lane_index(), kConsumerThreads);
     sync_consumers();
   }
-  if (consumer_warp == 0) shared.touched = touch_parameters(call);
 
-  unsigned tiles = 0;
+  Cursor terms;
   unsigned chunks = 0;
-  call.schedule.for_each_tile([&](const Tile& tile) TILEWRIGHT_INLINED {
+  shared.tiles.for_each([&](const Tile& tile, const Tile& stored) TILEWRIGHT_INLINED {
     Sum sums[kTokens / 2] = {};
     pin(sums);
-    const LaneChannels own = Engine::run(feed, tile, sums);
-    shared.terms_ring.wait_for(tiles);
-    TileFinisher<Sum, kTokens>(call, tile, shared.terms[tiles % 2], consumer_warp)
-        .finish(sums, own, chunks);
-    shared.terms_ring.release(tiles++);
+    engine.multiply(feed, tile, sums);
+    shared.terms_ring.wait_for(terms);
+    TileFinisher<typename Engine::Operand, Sum, kTokens>(
+        call, stored, terms_of<kTokens>(call, terms), consumer_warp)
+        .finish(sums, engine.channels(feed.warp()), chunks);
+    shared.terms_ring.emptied[terms.slot].arrive();
+    terms.advance(terms_slots(kTokens));
   });
   // The other blocks may still read this one's sums, or arrive at its barriers.
   if (cluster_blocks() > 1) meet_cluster();
@@ -45,11 +49,14 @@ __global__ void __launch_bounds__(kProductThreads, blocks_together(kTokens))
   constexpr bool kAlone = blocks_together(kTokens) == 1;
   __shared__ ProductShared own_shared;
   auto& shared = shared_at<ProductShared>(kept_address(&own_shared));
-  const int sharers = call.schedule.sharers;
+  allow_next_kernel();  // A product can take longer to set up than a short one takes to run.
   const int warp = warp_index();
+  shared.touched[warp] = touch_parameters<kProductThreads / kWarp>(call, threadIdx.x / kWarp);
+  const int sharers = call.schedule.sharers;
   if (warp == 0) shared.x_ring.initialize(1, sharers * kConsumerWarps);
   if (warp == 1) shared.stage_ring.initialize(kWarp, kConsumerWarps);
-  if (threadIdx.x == 2 * kWarp) shared.terms_ring.initialize(1, kConsumerWarps);
+  if (warp == 2) shared.terms_ring.initialize(1, kConsumerWarps);
+  if (threadIdx.x == 3 * kWarp) shared.tiles.initialize(kProductThreads / kWarp - 1);
 
   fence_async_proxy();
   sharers > 1 ? sync_cluster() : __syncthreads();

@@ -20,6 +20,7 @@ ProductKernels direct_kernels(BFloat16 operand, int family);
 ProductKernels direct_kernels(Float16 operand, int family);
 ProductKernels run_kernels(DType operand, const StagedWeight& weight);
 ProductKernels in_place_kernels(DType operand);
+ProductKernels nibble_kernels();
 ProductKernels exact_kernels();
 ProductKernels promoting_kernels(DType operand);
 ProductKernels masking_kernels(DType operand);

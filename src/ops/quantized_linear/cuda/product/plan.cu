@@ -10,11 +10,14 @@ namespace {
 constexpr int kSharedBytes =
     228 << 10;                       // Of a multiprocessor. The driver keeps 1 KiB of a block's.
 constexpr int kSharingTokens = 128;  // From here on, x alone would use up most of L2's bandwidth.
+constexpr int kLaunchCycles =
+    14000;  // From one kernel's last result to the next one's first product.
 constexpr int kAlignment = alignof(Patch);
 
 struct Choice {
   ProductKernel kernel;
   int splits;
+  int64_t cycles = std::numeric_limits<int64_t>::max();
 };
 
 /// A cluster stays within one processing cluster of 16 or 18 multiprocessors, or rarely fewer.
@@ -23,11 +26,12 @@ int64_t blocks_at_once(int multiprocessors, int splits) {
 }
 
 /// An estimate, in cycles of the busiest multiprocessor.
-int64_t cycles_of(const Choice& choice, int64_t tiles, const StagedWeight& weight,
+int64_t cycles_of(const Choice& choice, const ProductShape& shape, const StagedWeight& weight,
                   const EngineCosts& costs, int multiprocessors) {
   const int tokens = choice.kernel.tokens;
-  const int64_t pieces =
-      ceil_div(weight.stages(), choice.splits) * weight.stage_inputs / kPieceInputs;
+  const int64_t tiles =
+      shape.channel_tiles.size() * std::max(ceil_div(shape.rows, tokens), shape.segments);
+  const int64_t pieces = ceil_div(shape.stages, choice.splits) * weight.stage_inputs / kPieceInputs;
   const int64_t multiplying = int64_t{4} * tokens * costs.operand_bytes;
   const int64_t bytes = weight.stage_bytes * kPieceInputs / weight.stage_inputs +
                         tokens * kPieceInputs * costs.operand_bytes;
@@ -46,13 +50,17 @@ int64_t cycles_of(const Choice& choice, int64_t tiles, const StagedWeight& weigh
 }
 
 /// Gives each next slot to the ring that holds fewer inputs.
-ProductMemory lay_out(const QuantizedLinearParams& params, const StagedWeight& weight,
-                      const Choice& choice, const EngineCosts& costs, bool one_tile_each) {
+ProductMemory lay_out(const ProductCall& call, const Choice& choice, const EngineCosts& costs,
+                      bool one_tile_each) {
+  const StagedWeight& weight = call.weight;
   const int tokens = choice.kernel.tokens;
   const int slot_row = choice.kernel.slabs * kSlabBytes;
-  const int scale_bytes = params.x_scales.group_size > 0 ? kBatchSteps * tokens * 4 : 0;
+  const int periods = call.x_scales.group_size > 0 ? kPieceInputs / call.period : 0;
+  const int scale_bytes = periods * tokens * 4;
+  const int all_terms = terms_slots(tokens) * terms_bytes(tokens);
   const int chunk_bytes = sizeof(SumChunk<float>);
-  ProductMemory memory{.patches = weight.lookup_bytes, .x_slots = 2, .stage_slots = 2};
+  ProductMemory memory{
+      .patches = weight.lookup_bytes, .periods = periods, .x_slots = 2, .stage_slots = 2};
   memory.x = memory.patches + (costs.needs_patches ? kTileParts * sizeof(Patch) : 0);
   const auto place = [&](ProductMemory each) {
     each.stages = each.x + each.x_slots * tokens * slot_row;
@@ -62,7 +70,7 @@ ProductMemory lay_out(const QuantizedLinearParams& params, const StagedWeight& w
     return each;
   };
   const int64_t room = kSharedBytes / blocks_together(tokens) - kAlignment -
-                       round_up(sizeof(ProductShared), kAlignment);
+                       round_up(sizeof(ProductShared), kAlignment) - all_terms;
   for (memory = place(memory);;) {
     ProductMemory more{};
     // Consumers hold a slot of x longer than a stage, so one does not count.
@@ -82,68 +90,99 @@ ProductMemory lay_out(const QuantizedLinearParams& params, const StagedWeight& w
     memory.chunks = memory.x;
     memory.bytes = std::max(memory.bytes, memory.x + chunks * chunk_bytes);
   }
+  memory.terms = memory.bytes;
+  memory.bytes += all_terms;
   return memory;
 }
 
-}  // namespace
-
-DenseSchedule::DenseSchedule(int64_t token_count, int64_t out_width, Gate out_gate, int stage_count,
-                             int tokens_each, int split_count, int sharer_count)
-    : tokens(static_cast<int>(token_count)),
-      width(static_cast<int>(out_width)),
-      gate(out_gate),
-      stages(stage_count),
-      tile_tokens(tokens_each),
-      splits(split_count),
-      sharers(sharer_count) {
-  const int64_t token_tiles = ceil_div(tokens, tile_tokens);
-  const int64_t across = ceil_div(channel_tiles(width, gate), sharers);
-  const int64_t band = std::min<int64_t>(kBandTokens / tile_tokens, token_tiles);
-  const int64_t before_last = round_down(token_tiles - 1, band);
-  const int64_t all = token_tiles * across * sharers * split_count;
-  if (std::max(all, token_count) > int64_t{1} << 30) throw ValueError("too many rows for a GPU");
-  token_tiles_in_band = Divisor(band);
-  token_tiles_in_last_band = Divisor(token_tiles - before_last);
-  tiles_in_band = Divisor(band * across);
-  first_of_last_band = static_cast<int>(before_last * across);
-  count = static_cast<int>(all);
-}
-
-ProductPlan plan_product(const QuantizedLinearParams& params, const StagedWeight& weight,
-                         ProductKernels kernels, const EngineCosts& costs) {
+Choice choose(const ProductShape& shape, const StagedWeight& weight, ProductKernels kernels,
+              const EngineCosts& costs) {
+  if (shape.segments > 0) {
+    // Lengths are unknown, so tiles are a little longer than the mean, and usually one is enough.
+    const auto holds_mean = [&](const ProductKernel& kernel) {
+      return 4 * kernel.tokens * shape.segments >= 5 * shape.rows;
+    };
+    kernels = {std::find_if(kernels.begin(), kernels.end() - 1, holds_mean), 1};
+  }
   const int multiprocessors = multiprocessor_count();
-  const int64_t tokens = params.x.count();
-  const int64_t width = params.epilogue.width;
-  const Gate gate = params.epilogue.activation.gate;
-  const int64_t channel_tiles = DenseSchedule::channel_tiles(width, gate);
   Choice best{};
-  int64_t least = std::numeric_limits<int64_t>::max();
   for (const ProductKernel& kernel : kernels) {
-    const int64_t tiles = channel_tiles * ceil_div(tokens, kernel.tokens);
-    for (int splits = 1; splits <= std::clamp(weight.stages(), 1, kMaxClusterBlocks); splits *= 2) {
-      const int64_t cycles = cycles_of({kernel, splits}, tiles, weight, costs, multiprocessors);
-      if (cycles < least) best = {kernel, splits};
-      least = std::min(least, cycles);
+    for (int splits = 1; splits <= std::clamp(shape.stages, 1, kMaxClusterBlocks); splits *= 2) {
+      const int64_t cycles = cycles_of({kernel, splits}, shape, weight, costs, multiprocessors);
+      if (cycles < best.cycles) best = {kernel, splits, cycles};
     }
   }
-  const int sharers =
-      best.splits == 1 && channel_tiles > 1 && best.kernel.tokens >= kSharingTokens ? 2 : 1;
-  const DenseSchedule schedule(tokens, width, gate, weight.stages(), best.kernel.tokens,
-                               best.splits, sharers);
+  return best;
+}
 
-  const int64_t resident =
-      round_down(int64_t{multiprocessors} * blocks_together(best.kernel.tokens), sharers);
+Schedule schedule_of(const Epilogue& epilogue, const ProductShape& shape, const Choice& choice) {
+  const int tokens = choice.kernel.tokens;
+  const int sharers =
+      choice.splits == 1 && shape.channel_tiles.size() > 1 && tokens >= kSharingTokens ? 2 : 1;
+  const int64_t token_tiles = shape.segments > 0
+                                  ? shape.segments + (shape.rows - shape.segments) / tokens
+                                  : ceil_div(shape.rows, tokens);
+  const int64_t across = ceil_div(shape.channel_tiles.size(), sharers);
+  const int64_t band =
+      shape.segments > 0 ? 1 : std::min<int64_t>(Schedule::kBandTokens / tokens, token_tiles);
+  const int64_t before_last = round_down(token_tiles - 1, band);
+  const int64_t count = token_tiles * across * sharers * choice.splits;
+  if (std::max(count, shape.rows) > kMostRows) throw ValueError("too many rows for a GPU");
+  return {.tokens = static_cast<int>(shape.rows),
+          .width = static_cast<int>(epilogue.width),
+          .gate = epilogue.activation.gate,
+          .stages = shape.stages,
+          .tile_tokens = tokens,
+          .first_channel_tile = static_cast<int>(shape.channel_tiles.begin),
+          .splits = Divisor(choice.splits),
+          .sharers = sharers,
+          .token_tiles_in_band = Divisor(band),
+          .token_tiles_in_last_band = Divisor(token_tiles - before_last),
+          .tiles_in_band = Divisor(band * across),
+          .first_of_last_band = static_cast<int>(before_last * across),
+          .count = static_cast<int>(count)};
+}
+
+ProductPlan plan_of(const ProductCall& call, const ProductShape& shape, const Choice& choice,
+                    const EngineCosts& costs) {
+  const Schedule schedule = schedule_of(call.epilogue, shape, choice);
+  const int64_t resident = round_down(
+      int64_t{multiprocessor_count()} * blocks_together(choice.kernel.tokens), schedule.sharers);
   const int64_t blocks =
-      best.splits > 1 ? schedule.count : std::min<int64_t>(schedule.count, resident);
-  const ProductMemory memory = lay_out(params, weight, best, costs, blocks == schedule.count);
-  const auto cluster = static_cast<unsigned>(best.splits * sharers);
-  return {best.kernel,
+      choice.splits > 1 ? schedule.count : std::min<int64_t>(schedule.count, resident);
+  const ProductMemory memory = lay_out(call, choice, costs, blocks == schedule.count);
+  const auto cluster = static_cast<unsigned>(choice.splits * schedule.sharers);
+  return {choice.kernel,
           schedule,
           memory,
           {.blocks = blocks,
            .threads = kProductThreads,
            .shared_bytes = memory.bytes,
            .cluster_size = cluster > 1 ? cluster : 0}};
+}
+
+}  // namespace
+
+std::pair<ProductPlan, std::optional<ProductPlan>> plan_product(const ProductCall& call,
+                                                                const ProductShape& shape,
+                                                                ProductKernels kernels,
+                                                                const EngineCosts& costs) {
+  const Choice whole = choose(shape, call.weight, kernels, costs);
+  const int64_t token_tiles = ceil_div(shape.rows, kernels.back().tokens);
+  const int64_t in_waves =
+      round_down(token_tiles * shape.channel_tiles.end, multiprocessor_count());
+  const int64_t cut = round_down(in_waves / token_tiles, 2);  // Pairs of blocks share x.
+  if (shape.segments == 0 && cut > 0 && cut < shape.channel_tiles.end) {
+    ProductShape head = shape;
+    ProductShape tail = shape;
+    head.channel_tiles.end = tail.channel_tiles.begin = cut;
+    const Choice first = choose(head, call.weight, kernels, costs);
+    const Choice second = choose(tail, call.weight, kernels, costs);
+    if (first.cycles + kLaunchCycles + second.cycles < whole.cycles) {
+      return {plan_of(call, head, first, costs), plan_of(call, tail, second, costs)};
+    }
+  }
+  return {plan_of(call, shape, whole, costs), std::nullopt};
 }
 
 }  // namespace tilewright::cuda

@@ -12,14 +12,25 @@ struct EngineCosts {
   bool needs_patches;
 };
 
+/// The part of a product that one launch computes.
+struct ProductShape {
+  int64_t rows;
+  int64_t segments;  ///< The most that have rows, or 0 with one matrix.
+  Range channel_tiles;
+  int stages;
+};
+
 struct ProductPlan {
   ProductKernel kernel;
-  DenseSchedule schedule;
+  Schedule schedule;
   ProductMemory memory;
   Grid grid;
 };
 
-ProductPlan plan_product(const QuantizedLinearParams& params, const StagedWeight& weight,
-                         ProductKernels kernels, const EngineCosts& costs);
+/// The second, if there is one, takes what would be a last, mostly idle wave of the first's tiles.
+std::pair<ProductPlan, std::optional<ProductPlan>> plan_product(const ProductCall& call,
+                                                                const ProductShape& shape,
+                                                                ProductKernels kernels,
+                                                                const EngineCosts& costs);
 
 }  // namespace tilewright::cuda

@@ -7,15 +7,33 @@ namespace {
 
 /// Each lane decodes a run, and the warp exchanges them through a patch.
 template <class T, Weights kMet>
-struct RunEngine {
+class RunEngine : public InOrder {
+ public:
   using Operand = T;
   using Sum = float;
   static constexpr int kSlabs = 2;
 
+  TILEWRIGHT_DEVICE RunEngine(const ProductCall& call, int warp) : weights_(call.weight, warp) {}
+
   template <int kTokens, int kSlotSlabs>
-  TILEWRIGHT_DEVICE static LaneChannels run(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
-                                            float (&sums)[kTokens / 2]) {
-    RunWeights<kMet> weights(feed.call().weight, tile.part_start(feed.part()), feed.warp());
+  TILEWRIGHT_DEVICE void multiply(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
+                                  float (&sums)[kTokens / 2]) const {
+    // With few tokens there is nothing to hide the choice of a type behind, so each has a loop.
+    if constexpr (kMet == Weights::kGgml && kTokens == 16) {
+      visit_ggml(feed.call().weight.view.code, [&]<WeightCode kCode>() TILEWRIGHT_INLINED {
+        multiply_as<kCode>(feed, tile, sums);
+      });
+    } else {
+      multiply_as<WeightCode::kFloat>(feed, tile, sums);
+    }
+  }
+
+ private:
+  template <WeightCode kKnown, int kTokens, int kSlotSlabs>
+  TILEWRIGHT_DEVICE void multiply_as(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
+                                     float (&sums)[kTokens / 2]) const {
+    RunWeights<kMet> weights = weights_;
+    const PartPlace place = tile.place(feed.part());
     Patch& patch = feed.patch();
     const auto store = [&]<int kCount>(unsigned index, const Chunk<T, kCount>& chunk) {
       uint4& vector = patch.at(weights.channel(), index / kPerVector<T> % 8);
@@ -24,7 +42,7 @@ struct RunEngine {
     feed.template for_each<kWarpInputs>(tile, [&](const StagedPart& part, int input) {
       const unsigned batch = input / unsigned{kWarpInputs};
       __syncwarp();
-      weights.template decode<T>(part, input, store);
+      weights.template decode<T, kKnown>(place, part, input, store);
       __syncwarp();
       wait_for_products<0>();
       Fragments fragments;
@@ -38,8 +56,9 @@ struct RunEngine {
     wait_for_products<0>();
     pin(sums);
     feed.release_x();
-    return LaneChannels::in_order(feed.warp());
   }
+
+  RunWeights<kMet> weights_;
 };
 
 }  // namespace

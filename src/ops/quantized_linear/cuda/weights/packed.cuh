@@ -20,12 +20,10 @@ TILEWRIGHT_DEVICE int packed_input(int index) {
   return index % 4 * 8 + index / 8 * 2 + index / 4 % 2;
 }
 
-/// The codes of four consecutive inputs, one to a byte.
-TILEWRIGHT_DEVICE unsigned packed_quad(const unsigned* vector, int quad) {
-  const unsigned* const words = vector + quad % 2 * 2;
-  const int byte = quad / 4;
-  const unsigned bytes = __byte_perm(words[0], words[1], 0x6420 + byte * 0x1111);
-  return bytes >> quad / 2 % 2 * 4 & 0x0F0F0F0F;
+/// The codes of inputs 16 `half` + 8 `eight` + 4w and the next three, one to a byte, from words 2w
+/// and 2w + 1 of a vector.
+TILEWRIGHT_DEVICE unsigned packed_quad(uint2 words, int half, int eight) {
+  return __byte_perm(words.x, words.y, 0x6420 + half * 0x1111) >> eight * 4 & 0x0F0F0F0F;
 }
 
 }  // namespace tilewright::cuda

@@ -11,15 +11,17 @@ enum class Weights : std::uint8_t { kGgml, kRegular, kAny };
 template <Weights kMet>
 class RunWeights {
  public:
-  TILEWRIGHT_DEVICE RunWeights(const StagedWeight& weight, int first_channel, int warp)
-      : weight_(weight), decoder_(weight, first_channel, warp), first_channel_(first_channel) {}
+  TILEWRIGHT_DEVICE RunWeights(const StagedWeight& weight, int warp)
+      : weight_(weight), decoder_(weight, warp) {}
 
   [[nodiscard]] TILEWRIGHT_DEVICE int channel() const { return decoder_.channel(); }
 
   /// By a whole warp, for the 64 inputs from `first` on, through each stage in order. Calls
   /// `take(index, chunk)` with each few of this lane's weights, from `first + index` on.
-  template <class T, class Take>
-  TILEWRIGHT_DEVICE void decode(const StagedPart& part, int first, const Take& take) {
+  /// A caller may name one of ggml's codes, if it knows it.
+  template <class T, WeightCode kKnown = WeightCode::kFloat, class Take>
+  TILEWRIGHT_DEVICE void decode(PartPlace place, const StagedPart& part, int first,
+                                const Take& take) {
     const WeightView& view = weight_.view;
     const int start = Decoder::run_start();
     const int input = first + start;
@@ -30,15 +32,22 @@ class RunWeights {
       return from_codebooks(part, input, take_own);
 
     Scaling(&halves)[2] = halves_;
-    const Quads quads = decoder_.codes(part, input, halves);
+    Quads quads;
+    if constexpr (is_ggml(kKnown)) {
+      quads = decoder_.template ggml_codes<kKnown>(part, input, halves);
+    } else {
+      quads = decoder_.codes(part, input, halves);
+    }
     if (kMet == Weights::kAny && weight_.is_irregular) {
-      if (!look_up(input, quads, halves, take_own)) return;
+      if (!look_up(place, input, quads, halves, take_own)) return;
     } else if (!is_self_scaled() && (first & (weight_.scaling_inputs - 1)) == 0) {
       halves[0] = staged(part, input);
       halves[1] = weight_.scaling_inputs > kHalfRun ? halves[0] : staged(part, input + kHalfRun);
     }
     if constexpr (sizeof(T) == 2) {
-      if (!any_lane(!fits<T>(halves[0]) || !fits<T>(halves[1]))) {
+      constexpr bool kIsSettled = is_ggml(kKnown) && std::is_same_v<T, BFloat16>;
+      if (kIsSettled ? code_bits_of(kKnown) < 8
+                     : !any_lane(!fits<T>(halves[0]) || !fits<T>(halves[1]))) {
 #pragma unroll
         for (int quad = 0; quad < kRunQuads; quad += 2) {
           take(start + 4 * quad, weigh_pairs<T>(quads[quad], quads[quad + 1], halves[quad / 4]));
@@ -117,9 +126,9 @@ class RunWeights {
   /// Fills in `halves` if each has one group, as with sorted groups. Otherwise it takes the weights
   /// itself, and returns false.
   template <class Take>
-  TILEWRIGHT_DEVICE bool look_up(int input, Quads quads, Scaling (&halves)[2],
+  TILEWRIGHT_DEVICE bool look_up(PartPlace place, int input, Quads quads, Scaling (&halves)[2],
                                  const Take& take) const {
-    const LookedUpScaling table(weight_, first_channel_ + channel());
+    const LookedUpScaling table(weight_, place, channel());
     const auto scaling_of = [&](int group) {
       Scaling scaling = table.at(group);
       scaling.scale *= weight_.view.unit;
@@ -128,8 +137,8 @@ class RunWeights {
     // The 16 lanes of a run find the groups of two inputs each.
     const int own = lane_index() % kWarpChannels;
     const int leader = lane_index() - own;
-    const int groups[2] = {LookedUpScaling::group_of(weight_, input + 2 * own),
-                           LookedUpScaling::group_of(weight_, input + 2 * own + 1)};
+    const int groups[2] = {LookedUpScaling::group_of(weight_, place.matrix, input + 2 * own),
+                           LookedUpScaling::group_of(weight_, place.matrix, input + 2 * own + 1)};
     const int first = from_lane(groups[0], lane_index() & ~7);
     if (!any_lane(groups[0] != first || groups[1] != first)) {
 #pragma unroll
@@ -141,7 +150,6 @@ class RunWeights {
     for (int pair = 0; pair < kRunInputs / 2; ++pair) {
       take(2 * pair, generate<2>([&](int i) {
              const int group = from_lane(groups[i], leader + pair);
-
              return group < 0 ? 0.0F : weigh(quads[0], i, scaling_of(group), is_float8());
            }));
       quads = quads_from(
@@ -180,7 +188,6 @@ class RunWeights {
 
   const StagedWeight& weight_;
   Decoder decoder_;
-  int first_channel_;
   Scaling halves_[2];
 };
 

@@ -29,11 +29,11 @@ TILEWRIGHT_DEVICE Quads quads_from(const Function& quad_at) {
 template <Codes kCodesMet>
 class RunDecoder {
  public:
-  /// `warp` is one of the four that share the part from `first_channel` on.
-  TILEWRIGHT_DEVICE RunDecoder(const StagedWeight& weight, int first_channel, int warp)
+  /// `warp` is one of the four that share a part.
+  TILEWRIGHT_DEVICE RunDecoder(const StagedWeight& weight, int warp)
       : weight_(weight),
         channel_(warp * kWarpChannels + lane_index() % kWarpChannels),
-        scaling_(weight, first_channel, {channel_}) {}
+        scaling_(weight, {channel_}) {}
 
   /// Within the part.
   [[nodiscard]] TILEWRIGHT_DEVICE int channel() const { return channel_; }
@@ -41,6 +41,21 @@ class RunDecoder {
   [[nodiscard]] TILEWRIGHT_DEVICE const StagedScaling<1>& scaling() const { return scaling_; }
 
   /// The run from `input` on. ggml's blocks also fill in the scaling of its `halves`.
+  template <WeightCode kCode>
+  TILEWRIGHT_DEVICE Quads ggml_codes(const StagedPart& part, int input,
+                                     Scaling (&halves)[2]) const {
+    using Shape = Block<kCode>;
+    const unsigned own = input & (weight_.stage_inputs - 1);
+    const int row = part.at[kCodes] + channel_ * weight_.windows[kCodes].pitch;
+    const StagedBlock<kCode> block{{},
+                                   row + static_cast<int>(own / Shape::kInputs) * Shape::kBytes};
+    const auto run = Shape::decode(block, own % Shape::kInputs / kRunInputs);
+    halves[0] = {run.scales[0], run.offsets[0], Shape::kZero};
+    halves[1] = {run.scales[1], run.offsets[1], Shape::kZero};
+    return quads_from([&](int i) { return run.quads[i]; });
+  }
+
+  /// The same for any format.
   // NOLINTNEXTLINE(readability-function-cognitive-complexity): a line for each format.
   TILEWRIGHT_DEVICE Quads codes(const StagedPart& part, int input, Scaling (&halves)[2]) const {
     using enum WeightFormat;
@@ -48,7 +63,12 @@ class RunDecoder {
     const int start = part.at[kCodes];
     const unsigned own = input & (weight_.stage_inputs - 1);
     if constexpr (kCodesMet >= Codes::kGgml) {
-      if (kCodesMet == Codes::kGgml || is_ggml(view.code)) return from_ggml(start, own, halves);
+      if (kCodesMet == Codes::kGgml || is_ggml(view.code)) {
+        Quads quads;
+        visit_ggml(view.code,
+                   [&]<WeightCode kCode>() { quads = ggml_codes<kCode>(part, input, halves); });
+        return quads;
+      }
     }
     const bool bytes = kCodesMet == Codes::kFloat8 || bits_of(view.code) == 8;
     if (view.format == kRows || view.format == kPacked) {
@@ -73,7 +93,9 @@ class RunDecoder {
     }
     if (view.format == kWna16) return from_places<kWna16, 4>(start, own);
     if (view.format == kQqq) return from_qqq(part, input, own);
-    return flipped(from_places<kColumns, 8>(start, own), kSigns);
+    return flipped(
+        bytes ? from_places<kColumns, 8>(start, own) : from_places<kColumns, 4>(start, own),
+        view.zero * kEachByte);
   }
 
  private:
@@ -81,21 +103,6 @@ class RunDecoder {
 
   TILEWRIGHT_DEVICE static Quads flipped(const Quads& quads, unsigned bits) {
     return quads_from([&](int i) { return quads[i] ^ bits; });
-  }
-
-  TILEWRIGHT_DEVICE Quads from_ggml(int start, unsigned input, Scaling (&halves)[2]) const {
-    Quads result;
-    visit_ggml(weight_.view.code, [&]<WeightCode kCode>() {
-      using Shape = Block<kCode>;
-      const int row = start + channel_ * weight_.windows[kCodes].pitch;
-      const StagedBlock<kCode> block{
-          {}, row + static_cast<int>(input / Shape::kInputs) * Shape::kBytes};
-      const auto run = Shape::decode(block, input % Shape::kInputs / kRunInputs);
-      result = quads_from([&](int i) { return run.quads[i]; });
-      halves[0] = {run.scales[0], run.offsets[0], Shape::kZero};
-      halves[1] = {run.scales[1], run.offsets[1], Shape::kZero};
-    });
-    return result;
   }
 
   TILEWRIGHT_DEVICE void load_vector(unsigned* words, int start, unsigned index) const {
@@ -117,8 +124,13 @@ class RunDecoder {
     load_vector(block.words, start, own / kRunInputs);
     const Quads quads =
         view.format == WeightFormat::kPacked && is_reordered(input / 2, view.codes.width)
-            ? quads_from([&](int i) { return packed_quad(block.words, i); })
+            ? quads_from([&](int i) {
+                return packed_quad({block.words[i % 2 * 2], block.words[i % 2 * 2 + 1]}, i / 4,
+                                   i / 2 % 2);
+              })
             : quads_from([&](int i) { return quad_of_fields<4>(block, i); });
+    if (view.code == WeightCode::kInt4)
+      return flipped(quads, sign_bit_of(WeightCode::kInt4) * kEachByte);
     if (view.code != WeightCode::kE2M1) return quads;
     return quads_from([&](int i) { return ThreadWords::look_up<kE2M1Doubled>(quads[i]); });
   }

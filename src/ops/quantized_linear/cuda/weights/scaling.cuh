@@ -42,22 +42,20 @@ TILEWRIGHT_DEVICE Values<kCount> scale_values(DType dtype, const Load& load) {
 template <int kChannels>
 class StagedScaling {
  public:
-  /// `channels` are counted from `first`, where the part starts.
-  TILEWRIGHT_DEVICE StagedScaling(const StagedWeight& weight, int first,
-                                  const int (&channels)[kChannels])
+  /// `channels` are counted in a part. They have the same places in every part's windows.
+  TILEWRIGHT_DEVICE StagedScaling(const StagedWeight& weight, const int (&channels)[kChannels])
       : weight_(weight) {
+    const StagedTable& zeros = weight.tables[kZeros];
 #pragma unroll
-    for (int source = 0; source < kTable; ++source) {
+    for (int i = 0; i < kChannels; ++i) {
       // QQQ has no other table, so its scales take the place of those.
-      const GroupTable& copy =
-          weight.copies[source == kScales && weight.copies[kTable] ? kTable : source];
-      const int64_t start = copy ? copy.locate(first).row : 0;
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i) {
-        const Place place = copy ? copy.locate(first + channels[i]) : Place{};
-        places_[source][i] = static_cast<int>(place.row - start + place.bit / 8);
-        if (source == kZeros) zero_bits_[i] = static_cast<int>(place.bit);
-      }
+      places_[kScales][i] = weight.tables[kScales].place_of(channels[i]) +
+                            weight.tables[kTable].place_of(channels[i]);
+      places_[kOffsets][i] = weight.tables[kOffsets].place_of(channels[i]);
+      const unsigned place = zeros.place_of(channels[i]);
+      zero_bits_[i] = zeros.bits == 0 ? 0 : static_cast<int>(place % 32);
+      places_[kZeros][i] = static_cast<int>(
+          zeros.bits == 0 ? place : place / 32 * zeros.word_stride + place % 32 / 8);
     }
   }
 
@@ -82,7 +80,7 @@ class StagedScaling {
   template <bool kMayStraddle, int kGroups>
   TILEWRIGHT_DEVICE void zeros(const StagedPart& part, const int (&groups)[kGroups],
                                int (&results)[kGroups * kChannels]) const {
-    const GroupTable& copy = weight_.copies[kZeros];
+    const StagedTable& copy = weight_.tables[kZeros];
 #pragma unroll
     for (int& each : results) each = weight_.view.zero;
     if (copy.dtype == DType::kOther) return;
@@ -93,7 +91,7 @@ class StagedScaling {
       const int byte = start(kZeros, part, groups[i / kChannels]) + places_[kZeros][i % kChannels];
       unsigned bits = shared_at<std::uint8_t>(byte);
       if (kMayStraddle && copy.bits == 3 && bit % 8 > 5) {
-        const int step = bit < 24 ? 1 : static_cast<int>(copy.channel_stride) - 3;
+        const int step = bit < 24 ? 1 : copy.word_stride - 3;
         bits |= shared_at<std::uint8_t>(byte + step) << 8;
       }
       results[i] += static_cast<int>(bits >> (bit & 7) & mask);
@@ -108,14 +106,14 @@ class StagedScaling {
  private:
   [[nodiscard]] TILEWRIGHT_DEVICE int start(Source source, const StagedPart& part,
                                             int group) const {
-    return part.at[source] + group * static_cast<int>(weight_.copies[source].group_stride);
+    return part.at[source] + group * weight_.tables[source].group_stride;
   }
 
   template <int kGroups, int kCount = kGroups * kChannels>
   [[nodiscard]] TILEWRIGHT_DEVICE Values<kCount> floats(Source source, const StagedPart& part,
                                                         const int (&groups)[kGroups],
                                                         float absent) const {
-    const DType dtype = weight_.copies[source].dtype;
+    const DType dtype = weight_.tables[source].dtype;
     if (dtype == DType::kOther) return generate<kCount>([&](int /*i*/) { return absent; });
     return scale_values<kCount>(dtype, [&]<class Bits>(int i) {
       return shared_at<Bits>(start(source, part, groups[i / kChannels]) +
@@ -131,18 +129,23 @@ class StagedScaling {
 /// From global memory, for irregular weights.
 class LookedUpScaling {
  public:
-  TILEWRIGHT_DEVICE LookedUpScaling(const StagedWeight& weight, int channel) : view_(weight.view) {
-    channel = min(channel, static_cast<int>(view_.channels) - 1);
-    if (view_.scales) scale_ = view_.scales.locate(channel);
-    if (view_.offsets) offset_ = view_.offsets.locate(channel);
-    if (view_.zeros) zero_ = view_.zeros.locate(channel);
+  TILEWRIGHT_DEVICE LookedUpScaling(const StagedWeight& weight, PartPlace part, int own_channel)
+      : view_(weight.view) {
+    const int channel = min(part.first_channel + own_channel, static_cast<int>(view_.channels) - 1);
+    const auto locate = [&](const GroupTable& table, int64_t step) {
+      const Place place = table ? table.locate(channel) : Place{};
+      return Place{place.row + part.matrix * step, place.bit};
+    };
+    scale_ = locate(view_.scales, weight.steps.scales);
+    offset_ = locate(view_.offsets, weight.steps.offsets);
+    zero_ = locate(view_.zeros, weight.steps.zeros);
   }
 
   /// -1 for an input that is past the end, or names a group that is not there.
-  TILEWRIGHT_DEVICE static int group_of(const StagedWeight& weight, int input) {
+  TILEWRIGHT_DEVICE static int group_of(const StagedWeight& weight, int matrix, int input) {
     if (input >= weight.depth()) return -1;
     if (!weight.view.groups) return input / weight.group_size;
-    const int64_t group = weight.view.groups[input];
+    const int64_t group = weight.view.groups.moved(matrix * weight.steps.groups)[input];
     const bool exists = Range{0, weight.view.group_count}.contains(group);
     return weight.in_groups.holds(exists, group) ? static_cast<int>(group) : -1;
   }

@@ -35,26 +35,28 @@ Window::Axis across(int64_t period, int64_t bytes) {
 }
 
 /// The largest power of two, up to a vector's bytes, that divides the address of each row.
-int64_t alignment_of(const ByteRows& rows) {
+int64_t alignment_of(const ByteRows& rows, int64_t matrix_step = 0) {
   const auto address = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(rows.data));
-  return std::gcd(std::gcd(address, rows.stride), kVectorBytes);
+  return std::gcd(std::gcd(address, rows.stride), std::gcd(matrix_step, kVectorBytes));
 }
 
-Window window_for(Need need) {
+Window window_for(Need need, int64_t matrices = 1, int64_t matrix_step = 0) {
   if (need.source_rows == 1) need.source.stride = 0;
+  if (matrices == 1) matrix_step = 0;
   const ByteRows& source = need.source;
+  const int64_t alignment = alignment_of(source, matrix_step);
   const int64_t step = std::gcd(need.channels.bytes, need.inputs.bytes);
-  const int64_t lead = need.keeps_phase ? kVectorBytes - std::gcd(alignment_of(source), step) : 0;
+  const int64_t lead = need.keeps_phase ? kVectorBytes - std::gcd(alignment, step) : 0;
   const int64_t vectors = ceil_div(lead + need.bytes, kVectorBytes) | (need.is_padded ? 1 : 0);
   const Box box = {need.rows, vectors * kVectorBytes, need.is_swizzled};
-  const auto map =
-      alignment_of(source) == kVectorBytes
-          ? describe_matrix(source.data, need.source_rows, source.width, source.stride, box)
-          : std::nullopt;
+  const ByteMatrices all = {source.data,   need.source_rows, source.width,
+                            source.stride, matrices,         matrix_step};
+  const auto map = alignment == kVectorBytes ? describe_matrices(all, box) : std::nullopt;
   const int64_t skew = need.keeps_phase ? source.stride & (kVectorBytes - 1) : 0;
   const int64_t pitch = box.bytes + skew;
   return {.map = map.value_or(CUtensorMap{}),
           .source = source,
+          .matrix_step = matrix_step,
           .source_rows = static_cast<int>(need.source_rows),
           .channels = need.channels,
           .inputs = need.inputs,
@@ -70,7 +72,7 @@ Window window_for(Need need) {
 }
 
 /// For formats that have a row for each channel.
-Need rows_of_codes(const WeightView& weight, int inputs) {
+Need rows_of_codes(const WeightView& weight, int inputs, int64_t matrix_step) {
   Need need{.source = weight.codes,
             .source_rows = weight.channels,
             .rows = kPartChannels,
@@ -82,7 +84,7 @@ Need rows_of_codes(const WeightView& weight, int inputs) {
   } else if (is_ggml(weight.code)) {
     visit_ggml(weight.code, [&]<WeightCode kCode>() {
       need.bytes = inputs / Block<kCode>::kInputs * Block<kCode>::kBytes;
-      need.keeps_phase = alignment_of(weight.codes) >= kBlockAlignment<kCode>;
+      need.keeps_phase = alignment_of(weight.codes, matrix_step) >= kBlockAlignment<kCode>;
     });
     need.is_padded = true;
   } else {
@@ -94,9 +96,10 @@ Need rows_of_codes(const WeightView& weight, int inputs) {
   return need;
 }
 
-Need codes_of(const WeightView& weight, int inputs) {
+Need codes_of(const WeightView& weight, int inputs, int64_t matrix_step) {
   const WeightFormat format = weight.format;
-  if (format == kRows || format == kPacked || format == kAqlm) return rows_of_codes(weight, inputs);
+  if (format == kRows || format == kPacked || format == kAqlm)
+    return rows_of_codes(weight, inputs, matrix_step);
   const int bits = bits_of(weight.code);
   const int pitch = pitch_of(format, bits);
   if (format == kWna16) {
@@ -108,8 +111,13 @@ Need codes_of(const WeightView& weight, int inputs) {
     if (format == kGptq) return ceil_div(count * bits, 32);
     return place_of(format, bits, 0, format == kMarlinSparse ? count / 2 : count).row;
   };
-  return {weight.codes, rows_for(weight.depth),       rows_for(inputs),
-          pitch,        across(kPartChannels, pitch), down(inputs, rows_for(inputs))};
+  return {.source = weight.codes,
+          .source_rows = rows_for(weight.depth),
+          .rows = rows_for(inputs),
+          .bytes = pitch,
+          .channels = across(kPartChannels, pitch),
+          .inputs = down(inputs, rows_for(inputs)),
+          .is_swizzled = weight.code == WeightCode::kFloat};
 }
 
 /// The most groups of `size` that `length` consecutive items touch, from a multiple of `length`.
@@ -117,11 +125,31 @@ int64_t groups_touched(int64_t length, int64_t size) {
   return (size - std::gcd(length, size) + length - 1) / size + 1;
 }
 
+/// `copy` has the strides of a window.
+StagedTable staged_table(GroupTable copy) {
+  StagedTable table{.dtype = copy.dtype,
+                    .bits = copy.bits,
+                    .word_stride = static_cast<int>(copy.channel_stride),
+                    .group_stride = static_cast<int>(copy.group_stride)};
+  if (copy.bits != 0) copy.channel_stride = 32;
+  for (int channel = 1; std::uint16_t& step : table.steps) {
+    const Place place = copy.locate(channel);
+    step = static_cast<std::uint16_t>(place.row + place.bit);
+    channel *= 2;
+  }
+  return table;
+}
+
 /// Gives `table` a window, whose rows are either groups or channels. That fails if neither is dense
-/// enough.
-bool stage_table(StagedWeight& staged, Source source, GroupTable table, int64_t groups) {
+/// enough, or if parts differ in which of their channels share a value.
+bool stage_table(StagedWeight& staged, Source source, GroupTable table, int64_t groups,
+                 int64_t matrix_step = 0) {
   if (!table) return true;
   const int64_t channels = staged.view.channels;
+  const int sharing = table.channels_each;
+  if (sharing < channels && sharing % kPartChannels != 0 && kPartChannels % sharing != 0) {
+    return false;
+  }
   const int64_t size = size_of(table.dtype);
   const int64_t group_size = staged.group_size.value();
   const bool tiled = table.tile_stride != GroupTable::kTile * table.channel_stride;
@@ -164,12 +192,12 @@ bool stage_table(StagedWeight& staged, Source source, GroupTable table, int64_t 
 
   const bool rows_are_groups = group_cost < unit_cost;
   const Window& window = staged.windows[source] =
-      window_for(rows_are_groups ? by_groups : by_units);
+      window_for(rows_are_groups ? by_groups : by_units, staged.matrices, matrix_step);
   if (rows_are_groups && groups > 1) table.group_stride = window.pitch;
   const int64_t copied_stride = rows_are_groups ? unit_stride : window.pitch;
   if (!tiled) table.channel_stride = copied_stride;
   table.tile_stride = tiled ? copied_stride : GroupTable::kTile * copied_stride;
-  staged.copies[source] = table;
+  staged.tables[source] = staged_table(table);
   return true;
 }
 
@@ -180,44 +208,46 @@ bool stage_tables(StagedWeight& staged) {
   if (view.groups || padded || (view.group_count > 1 && view.group_size % kHalfRun != 0)) {
     return false;
   }
-  return stage_table(staged, kScales, view.scales, view.group_count) &&
-         stage_table(staged, kZeros, view.zeros, view.group_count) &&
-         stage_table(staged, kOffsets, view.offsets, view.group_count);
+  return stage_table(staged, kScales, view.scales, view.group_count, staged.steps.scales) &&
+         stage_table(staged, kZeros, view.zeros, view.group_count, staged.steps.zeros) &&
+         stage_table(staged, kOffsets, view.offsets, view.group_count, staged.steps.offsets);
 }
 
 /// A row of plain codes is one slab wide. Stages of the other formats have about as many bytes.
 int stage_inputs_of(const WeightView& weight) {
+  if (weight.code == WeightCode::kFloat) return kWarpInputs;
   const bool bytes = is_ggml(weight.code) ? weight.code == WeightCode::kQ8_0
                                           : bits_of(weight.code) == 8 && weight.format != kAqlm;
   return bytes ? kPieceInputs : 2 * kPieceInputs;
 }
 
-int code_bits_of(const WeightView& weight) {
-  using enum WeightCode;
-  if (weight.format == kQqq || (weight.format == kMarlinSparse && weight.zero > 127)) return 8;
-  if (weight.code == kQ8_0 || weight.code == kIq4_Nl || weight.code == kIq4_Xs) return 8;
-  return is_ggml(weight.code) || bits_of(weight.code) < 8 ? 7 : 8;
+bool widens_codes(const WeightView& weight) {
+  return weight.format == kQqq || (weight.format == kMarlinSparse && weight.zero > 127);
 }
 
 }  // namespace
 
 StagedWeight::StagedWeight(const WeightView& weight, int parts, bool irregular,
-                           const char* groups_rule)
+                           const char* groups_rule, int64_t matrix_count,
+                           const MatrixSteps& matrix_steps)
     : view(weight),
+      matrices(matrix_count),
+      steps(matrix_steps),
       group_size(weight.qqq_group_size > 0 ? weight.qqq_group_size : weight.group_size),
       stage_inputs(stage_inputs_of(weight)),
-      code_bits(code_bits_of(weight)),
+      code_bits(widens_codes(weight) ? 8 : code_bits_of(weight.code)),
       scaling_inputs(weight.group_count == 1 ? stage_inputs
                                              : std::gcd(stage_inputs, weight.group_size)),
       in_groups(groups_rule) {
   if (weight.group_count == 1 && !weight.offsets) std::swap(channel_scales, view.scales);
   if (weight.depth > 0) {
-    windows[kCodes] = window_for(codes_of(weight, stage_inputs));
+    windows[kCodes] =
+        window_for(codes_of(weight, stage_inputs, steps.codes), matrices, steps.codes);
     is_irregular = irregular || !stage_tables(*this);
   }
   if (is_irregular) {
     std::fill_n(windows, kTable, Window{});
-    std::fill_n(copies, kTable, GroupTable{});
+    std::fill_n(tables, kTable, StagedTable{});
   }
   if (weight.qqq_scales && weight.depth > 0) {
     stage_table(*this, kTable, weight.qqq_scales, weight.depth / weight.qqq_group_size);

@@ -8,6 +8,12 @@
 
 namespace tilewright::cuda {
 
+/// Where 64 channels are in a stack of matrices.
+struct PartPlace {
+  int matrix;
+  int first_channel;  ///< A multiple of 64.
+};
+
 /// A rectangle that moves over a matrix of bytes. What lies outside the matrix arrives as zeros.
 struct Window {
   /// How far it moves for each `period` of channels, or of inputs.
@@ -19,6 +25,7 @@ struct Window {
 
   CUtensorMap map;
   ByteRows source;
+  int64_t matrix_step = 0;  ///< In a stack.
   int source_rows = 0;
   Axis channels;
   Axis inputs;
@@ -36,31 +43,31 @@ struct Window {
 
   TILEWRIGHT_INLINE explicit operator bool() const { return rows > 0; }
 
-  /// The first byte and row.
-  [[nodiscard]] TILEWRIGHT_DEVICE int2 corner(int channel, int input) const {
-    const int across = channel / channels.period;
+  /// The first byte and row, and the matrix.
+  [[nodiscard]] TILEWRIGHT_DEVICE int3 corner(PartPlace part, int input) const {
+    const int across = part.first_channel / channels.period;
     const int along = input / inputs.period;
     return {across * channels.bytes + along * inputs.bytes,
-            across * channels.rows + along * inputs.rows};
+            across * channels.rows + along * inputs.rows, part.matrix};
   }
 
   /// Where the byte at `corner` lands in the copy.
-  [[nodiscard]] TILEWRIGHT_DEVICE int phase(int2 corner) const {
-    return keeps_phase ? phase_of(source.row(corner.y) + corner.x) : 0;
+  [[nodiscard]] TILEWRIGHT_DEVICE int phase(int3 corner) const {
+    return keeps_phase ? phase_of(address(corner, 0)) : 0;
   }
 
   /// `corner` for the copy engine.
-  [[nodiscard]] TILEWRIGHT_DEVICE int2 box_corner(int2 corner) const {
-    return {(corner.x & -kVectorBytes) >> element_shift, corner.y};
+  [[nodiscard]] TILEWRIGHT_DEVICE int3 box_corner(int3 corner) const {
+    return {(corner.x & -kVectorBytes) >> element_shift, corner.y, corner.z};
   }
 
   /// Without the copy engine: starts this thread's share of a copy to `target` in shared memory.
-  TILEWRIGHT_DEVICE void copy(int target, int2 corner, int thread, int threads) const {
+  TILEWRIGHT_DEVICE void copy(int target, int3 corner, int thread, int threads) const {
     const int start = target + phase(corner);
     for (int index = thread; index < rows * vectors.value(); index += threads) {
       const int row = index / vectors;
       const int vector = index % vectors;
-      const std::byte* const first = source.row(corner.y + row) + corner.x;
+      const std::byte* const first = address(corner, row);
       const int byte = vector * kVectorBytes - (keeps_phase ? phase_of(first) : 0);
       const int rest = static_cast<int>(source.width) - corner.x - byte;
       const int place = row * pitch + (is_swizzled ? byte ^ row % 8 * kVectorBytes : byte);
@@ -69,6 +76,10 @@ struct Window {
   }
 
  private:
+  [[nodiscard]] TILEWRIGHT_DEVICE const std::byte* address(int3 corner, int row) const {
+    return source.row(corner.y + row) + corner.x + corner.z * matrix_step;
+  }
+
   TILEWRIGHT_DEVICE static int phase_of(const std::byte* address) {
     return static_cast<int>(reinterpret_cast<std::uintptr_t>(address) % kVectorBytes);
   }
