@@ -103,10 +103,7 @@ def _permute(setup: Setup, tokens: int, quantizes: bool) -> Case:
     if quantizes:
         ours = partial(ops.permute_quantize, out, x, order, _ROUTES, scales)
     peers = setup.pytorch_peers(_permuted_codes if quantizes else _permuted, x, order)
-    case = _moving(setup, ours, out, x, peers, expected)
-    if not quantizes and not setup.on_gpu:
-        case.copy = partial(out.copy_, expected)
-    return case
+    return _moving(setup, ours, out, x, peers, expected)
 
 
 def _combined(rows: Tensor, positions: Tensor, weights: Tensor) -> Tensor:

@@ -27,12 +27,6 @@ class Source {
     return rows_.x.row<T>(route / routes_);
   }
 
-  /// The same without a report, and also for positions past the last.
-  [[nodiscard]] TILEWRIGHT_DEVICE int peek(int64_t position) const {
-    const int route = position < rows_.order.count() ? rows_.order.narrowed(position) : -1;
-    return route < rows_.route_count() ? route : -1;
-  }
-
  private:
   PermutedRows rows_;
   Divisor routes_;
@@ -99,23 +93,15 @@ void launch(const PermuteRowsParams& params, cudaStream_t stream) {
   whole ? run.operator()<true>() : run.operator()<false>();
 }
 
-/// A thread waits for its route and then for its piece. So that both are in L2, it asks for those
-/// of the thread that will take its place.
-constexpr int64_t kPiecesAhead = 1 << 18;
-
 template <class T, bool kAligned>
 struct Smoothed {
   static constexpr bool kWhole = kAligned;
   PermuteQuantizeParams params;
   Source source{params.source, "permute_quantize: `order` must name routes of `x`"};
-  int64_t rows_ahead = ceil_div(kPiecesAhead * kPiece, params.quantizer.out.width);
   Guard has_factors{"permute_quantize: `ids` must name rows of `factors`"};
 
   TILEWRIGHT_DEVICE Piece operator()(int64_t position, int64_t column) const {
-    const int later = source.peek(position + rows_ahead);
     const int route = source.route_at(position);
-    if (later >= 0)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(source.row_of<T>(later) + column));
     if (route < 0) return {};
     const int64_t count = params.quantizer.out.width - column;
     const auto chunk =
