@@ -19,6 +19,8 @@ FP8S = [torch.float8_e4m3fn, torch.float8_e5m2]
 CPU_LEVELS = [isa for isa in (*runtime.ISAS, "amx_emulated") if not runtime.isa_obstacle(isa)]
 
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=lambda dtype: str(dtype)[6:])
+# In place of every CPU level, for logic that all of them share.
+each_device = pytest.mark.parametrize("anywhere", [runtime.active_isa(), "cuda"], indirect=True)
 seeds = st.integers(0, 2**31)
 
 _GUARD = 0xA5

@@ -8,7 +8,7 @@ import torch
 import adapters
 import quantizers
 import references
-from harness import assert_rounded, assert_same_bits, each_float, refused
+from harness import assert_rounded, assert_same_bits, each_device, each_float, refused
 from quantized_products import random_input
 from routes import assert_routed, permuted, random_ids, sorted_routes
 from stacks import assert_grouped_product, matrix_of_each_row, random_stack
@@ -18,6 +18,7 @@ M, E, N, K = 21, 4, 64, 128
 ENDS = torch.tensor([3, 3, 4, 19])
 
 
+@each_device
 @each_float
 def test_moe_gating_top_k(anywhere, dtype):
     x, bias = anywhere.random((M, 64), dtype), torch.rand(64).to(dtype)
@@ -38,6 +39,7 @@ def filled(values, length, filler):
     return values + [filler] * (length - len(values))
 
 
+@each_device
 @pytest.mark.parametrize("count_type", [0, 1, 2])
 @pytest.mark.parametrize("row_idx_type", [0, 1])
 def test_init_routing_of_a_range_of_experts(anywhere, count_type, row_idx_type):
@@ -65,6 +67,7 @@ def test_init_routing_of_a_range_of_experts(anywhere, count_type, row_idx_type):
         assert (indices.dtype, counts.dtype) == (torch.int32, torch.int64)
 
 
+@each_device
 @pytest.mark.parametrize("case", ["static", "dynamic", "smooth", "smooth_by_expert"])
 @pytest.mark.parametrize("capacity", [0, 6])
 def test_init_routing_quantises(anywhere, case, capacity):
@@ -106,6 +109,7 @@ def test_init_routing_quantises(anywhere, case, capacity):
     assert_same_bits(scales, steps)
 
 
+@each_device
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_moe_grouped_matmul(anywhere, dtype):
     stack, x = random_stack("columns.float", E, N, K, dtype=dtype), anywhere.random((M, K), dtype)
@@ -132,6 +136,7 @@ def assert_swiglu_codes(results, stack, x, x_scale, bias=None):
     assert not offset.any()
 
 
+@each_device
 @pytest.mark.usefixtures("anywhere")
 @each_float
 def test_grouped_matmul_swiglu_quant_of_a_stack_or_a_list(dtype):
@@ -149,6 +154,7 @@ def test_grouped_matmul_swiglu_quant_of_a_stack_or_a_list(dtype):
     assert results[2].shape == (M,)
 
 
+@each_device
 @pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize("group_size", [0, 32])
 def test_grouped_matmul_swiglu_quant_of_4_bit_weights(group_size):
@@ -162,6 +168,7 @@ def test_grouped_matmul_swiglu_quant_of_4_bit_weights(group_size):
         assert_swiglu_codes(results, stack, x.int() - 8, x_scale.flatten(), bias)
 
 
+@each_device
 @pytest.mark.parametrize("name", ["bgmv", "sgmv"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_lora(anywhere, name, dtype):

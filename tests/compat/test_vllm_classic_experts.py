@@ -5,7 +5,7 @@ import torch
 
 import adapters
 import quantizers
-from harness import is_poison, refused
+from harness import each_device, is_poison, refused
 from quantized import E4M3
 from routes import assert_routed, random_ids, sorted_routes
 from stacks import assert_grouped_product, matrix_of_each_row, random_stack
@@ -15,6 +15,7 @@ T, TOP_K, E, N, K, BLOCK = 11, 3, 5, 64, 128, 16
 EMPTY = torch.empty(E, 0, dtype=torch.int32)
 
 
+@each_device
 def test_topk_softmax(anywhere):
     logits, weights = torch.randn(T, 60), anywhere.poisoned((T, TOP_K), torch.float32)
     ids, indices = anywhere.poisoned((2, T, TOP_K), torch.int32)
@@ -31,6 +32,7 @@ def aligned(ids):
     return outputs
 
 
+@each_device
 @pytest.mark.usefixtures("anywhere")
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)
 def test_moe_align_block_size(dtype):
@@ -61,6 +63,7 @@ def invoke(a, b, c, ids, *, a_scale=None, b_scale=None, weights=None, top_k=TOP_
     )
 
 
+@each_device
 @pytest.mark.parametrize("case", ["float", "int8", "fp8", "fp8_static"])
 @pytest.mark.parametrize("top_k", [TOP_K, 1], ids=["first", "second"])
 def test_invoke_fused_moe_kernel(anywhere, case, top_k):
@@ -87,6 +90,7 @@ def test_invoke_fused_moe_kernel(anywhere, case, top_k):
     assert_grouped_product(c, before, stack, ids.flatten(), on_gpu=anywhere.on_gpu, **meaning)
 
 
+@each_device
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("case", ["gptq", "channel", "act_order", "shard", "awq"])
 def test_marlin_gemm_moe_takes_what_the_repack_ops_give(anywhere, bits, case):
@@ -129,6 +133,7 @@ def test_marlin_gemm_moe_takes_what_the_repack_ops_give(anywhere, bits, case):
         assert_grouped_product(out, torch.zeros_like(out), stack, ids.flatten(), a, **meaning)
 
 
+@each_device
 @pytest.mark.parametrize("batches", [-1, 3], ids=["rows", "segments"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_sbgmv(anywhere, batches, dtype):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import adapters
-from harness import assert_same_bits, each_float, refused
+from harness import assert_same_bits, each_device, each_float, refused
 from quantized import E4M3
 from routes import random_ids
 from stacks import assert_mixed, exact_inputs, random_stack
@@ -76,6 +76,7 @@ def stored(stack, method, is_vnni):
     return layer.convert_weight_packed(codes) if is_vnni else codes, scales, None
 
 
+@each_device
 @pytest.mark.parametrize(
     ("method", "is_vnni"),
     [*((method, True) for method in range(5)), (0, False), (1, False), (2, False), (4, False)],
@@ -109,8 +110,9 @@ def packed_by_pytorch(stack, group_size, bias):
     return torch.stack([pack(*each, size, stack.depth, stack.channels) for each in experts])
 
 
-@each_float
-@pytest.mark.parametrize("group_size", [-1, 32])
+@pytest.mark.parametrize(
+    ("dtype", "group_size"), [(torch.bfloat16, -1), (torch.float32, 32)], ids=str
+)
 def test_dynamic_4bit_int_moe(cpu, dtype, group_size):
     options = {"group_size": max(group_size, 0), "scales": torch.float32, "zeros": None}
     up, down = (
@@ -131,6 +133,15 @@ def test_dynamic_4bit_int_moe(cpu, dtype, group_size):
         meaning = {"activation": "swiglu_oai" if kind == 1 else "silu", "weighs_inputs": on_input}
         meaning |= {"up_bias": biases[0], "down_bias": biases[1]}
         assert_mixed(out, x, ids, weights, up, down, on_gpu=False, **meaning)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_dynamic_4bit_int_moe_on_a_gpu():
+    up, down = projections("rows.uint4", group_size=32, scales=torch.float32, zeros=None)
+    x, (ids, weights) = torch.randn(M, K).half(), routing()
+    given = (x, ids, weights, *(packed_by_pytorch(each, 32, None) for each in (up, down)))
+    out = layer.dynamic_4bit_int_moe(*(each.cuda() for each in given), K, INNER, 32, False, 0)
+    assert_mixed(out.cpu(), x, ids, weights, up, down, on_gpu=True)
 
 
 def test_compiles():

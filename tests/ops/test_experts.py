@@ -10,7 +10,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import FLOATS, assert_rounded, assert_same_bits, at_thread_counts, refused, seeds
+from harness import (
+    FLOATS,
+    assert_rounded,
+    assert_same_bits,
+    at_thread_counts,
+    each_device,
+    refused,
+    seeds,
+)
 from quantized import E4M3, fitted, random_scales
 from routes import random_ids
 from stacks import (
@@ -104,6 +112,7 @@ def test_biases_and_every_activation(anywhere, scheme, tokens):
         check_mixed(anywhere, **given, **activation)
 
 
+@each_device
 @pytest.mark.parametrize("scheme", ["bf16", "w8a8", "w4a16"])
 @pytest.mark.parametrize("tokens", [3, 70])
 def test_route_weights_on_the_inputs_or_not_at_all(anywhere, scheme, tokens):
@@ -113,6 +122,7 @@ def test_route_weights_on_the_inputs_or_not_at_all(anywhere, scheme, tokens):
     check_mixed(anywhere, **given, weighs_inputs=True, up_bias=torch.randn(EXPERTS, 128))
 
 
+@each_device
 @pytest.mark.parametrize("scheme", ["bf16", "block_fp8_w8a8"])
 def test_a_shard_adds_only_its_own_experts(anywhere, scheme):
     for tokens, first in [(4, 0), (80, 6)]:
@@ -125,6 +135,7 @@ def test_a_shard_adds_only_its_own_experts(anywhere, scheme):
         check_mixed(anywhere, **given, first_expert=first)
 
 
+@each_device
 @each_scheme
 def test_no_expert_one_expert_for_all_routes_and_nan_in_idle_ones(anywhere, scheme):
     given = layer(anywhere, scheme, 40) | {"route_weights": torch.rand(40, 3)}
@@ -137,6 +148,7 @@ def test_no_expert_one_expert_for_all_routes_and_nan_in_idle_ones(anywhere, sche
     assert (check_mixed(anywhere, **given) == 0).all()
 
 
+@each_device
 @pytest.mark.parametrize("scheme", ["bf16", "w8a8"])
 @pytest.mark.parametrize("tokens", [2, 90])
 def test_in_place_and_with_a_residual(anywhere, scheme, tokens):

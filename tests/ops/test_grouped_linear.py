@@ -10,6 +10,7 @@ from harness import (
     assert_rounded,
     assert_same_bits,
     at_thread_counts,
+    each_device,
     refused,
     seeds,
     untouched_memory,
@@ -66,6 +67,7 @@ def test_float_weights_of_any_shape_take_their_own_dtype_or_f32(anywhere, kind, 
             check_grouped(anywhere, stack, rows, {"ids": ids}, x, x_dtype)
 
 
+@each_device
 @each_usual
 def test_every_way_to_group_rows(anywhere, kind, x_kind):
     stack = stack_for(anywhere, kind, x_kind, 5, 64, 128, 64)
@@ -74,6 +76,7 @@ def test_every_way_to_group_rows(anywhere, kind, x_kind):
             check_grouped(anywhere, stack, rows, groups, **random_input(x_kind, rows, 128, 64))
 
 
+@each_device
 @each_usual
 @pytest.mark.parametrize("skewed", [False, True])
 def test_the_routes_of_a_token_share_its_row(anywhere, kind, x_kind, skewed):
@@ -100,6 +103,7 @@ def test_epilogues(anywhere, kind, x_kind, rows):
         check_grouped(anywhere, stack, rows, groups, out_dtype=dtype, **given, **options)
 
 
+@each_device
 @each_usual
 def test_adding_to_a_slice_leaves_other_rows_and_columns_alone(anywhere, kind, x_kind):
     stack, ids = stack_for(anywhere, kind, x_kind, 5, 64, 128, 64), random_ids(40, 1, 5)[:, 0]
@@ -147,6 +151,7 @@ def test_weight_sums_are_subtracted_before_the_scales_of_x(anywhere, kind, group
     assert_grouped_product(out, out, stack, ids, x.int() - 8, **options)
 
 
+@each_device
 @pytest.mark.parametrize("kind", ["rows.float", "rows.uint4", "gptq.uint8"])
 def test_a_stack_may_be_a_view_with_any_step_between_matrices(anywhere, kind):
     stack, x, ids = (
@@ -163,6 +168,7 @@ def test_a_stack_may_be_a_view_with_any_step_between_matrices(anywhere, kind):
     assert_grouped_product(out, out, stack, ids, x, on_gpu=anywhere.on_gpu)
 
 
+@each_device
 def test_thousands_of_matrices_and_of_rows(anywhere):
     codes, x = torch.randn(3000, 8, 16).bfloat16(), torch.randn(9000, 16).bfloat16()
     ids, out = torch.randint(3000, (9000,)), anywhere.poisoned((9000, 8), torch.float32)

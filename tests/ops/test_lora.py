@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calls import called, example
-from harness import FLOATS, assert_same_bits, at_thread_counts, refused, seeds
+from harness import FLOATS, assert_same_bits, at_thread_counts, each_device, refused, seeds
 from routes import random_ids
 from stacks import assert_lora_added, matrix_of_each_row, row_groupings
 from tilewright import ops
@@ -39,16 +39,19 @@ def test_any_rank_and_rows_without_an_adapter(anywhere, dtype, rank):
         check(anywhere, x, rows, channels, rank, {"ids": ids}, scale=0.5)
 
 
+@each_device
 @pytest.mark.parametrize("rows", [5, 170])
 def test_every_way_to_group_rows(anywhere, rows):
     for groups in row_groupings(4, rows):
         check(anywhere, anywhere.random((rows, 192), torch.bfloat16), rows, 96, 16, groups)
 
 
+@each_device
 def test_the_routes_of_a_token_share_its_row(anywhere):
     check(anywhere, torch.randn(20, 64).half(), 60, 40, 8, {"ids": random_ids(20, 3, 4)})
 
 
+@each_device
 def test_more_adapters_than_rows(anywhere):
     groups = {"ids": random_ids(70, 1, 1500)}
     check(anywhere, torch.randn(70, 32).bfloat16(), 70, 16, 4, groups, adapters=1500)

@@ -14,6 +14,7 @@ from harness import (
     assert_rounded,
     assert_same_bits,
     at_thread_counts,
+    each_device,
     each_float,
     refused,
     seeds,
@@ -126,7 +127,7 @@ def check_sort(memory, ids, experts, dtype=torch.int32, **options):
 
 
 @pytest.mark.parametrize("skewed", [False, True])
-@pytest.mark.parametrize("anywhere", ["avx2", "cuda"], indirect=True)  # All levels share the sort.
+@each_device
 def test_sorting_on_both_sides_of_each_limit_of_a_gpu(anywhere, skewed):
     for routes, experts in [
         (0, 3),
@@ -142,7 +143,7 @@ def test_sorting_on_both_sides_of_each_limit_of_a_gpu(anywhere, skewed):
             check_sort(anywhere, ids, experts, **options)
 
 
-@pytest.mark.parametrize("anywhere", ["avx2", "cuda"], indirect=True)
+@each_device
 @given(seed=seeds, data=st.data())
 def test_any_sort(anywhere, seed, data):
     torch.manual_seed(seed)
@@ -158,10 +159,12 @@ def test_any_sort(anywhere, seed, data):
     check_sort(anywhere, ids, experts, data.draw(st.sampled_from(INTEGERS)), **options)
 
 
+@each_device
 def test_a_shard_skips_ids_that_only_their_high_bits_put_outside_it(anywhere):
     check_sort(anywhere, torch.tensor([2**32 + 1, 1, 1 - 2**32, 0]), 2, first_expert=0)
 
 
+@each_device
 def test_unsorting_undoes_the_sort_and_reads_nothing_past_the_total(anywhere):
     ids = random_ids(50, 3, 9)
     order, owners, total = torch.zeros(300).int(), torch.full((40,), 99), torch.zeros(1).int()
@@ -171,6 +174,7 @@ def test_unsorting_undoes_the_sort_and_reads_nothing_past_the_total(anywhere):
     assert torch.equal(found, ids)
 
 
+@each_device
 @pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.int64], ids=str)
 def test_permuting_rows(anywhere, dtype):
     for width, routes, margin in [(1, 1, 3), (77, 3, 3), (2048, 8, 0), (1040, 2, 0)]:
@@ -181,6 +185,7 @@ def test_permuting_rows(anywhere, dtype):
         assert_same_bits(out, permuted(x, order, routes))
 
 
+@each_device
 def test_permuting_more_rows_than_a_gpu_keeps_in_cache(anywhere):
     x, order = (
         torch.arange(20000 * 200, dtype=torch.int32).view(-1, 200),
