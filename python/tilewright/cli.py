@@ -168,8 +168,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[FAMILY]...",
-            help="call, activation, norm, rotary, quantize, linear, quantized, attention, cache, "
-            "sampling or model. By default, all.",
+            help="call, activation, norm, rotary, quantize, linear, quantized, experts, lora, "
+            "attention, cache, sampling or model. By default, all.",
         ),
     ] = None,
     match: Annotated[str, typer.Option(help="Run only cases whose name contains this.")] = "",

@@ -78,15 +78,25 @@ void put_singles(PanelRun panels, int64_t step, std::span<const std::byte* const
 
 }  // namespace
 
-void pack_channels(DType dtype, std::byte* panel, const ChannelRows& rows, int64_t depth) {
+void pack_channels(DType dtype, std::byte* panel, const ChannelRows& rows, int64_t depth,
+                   int64_t ahead) {
   const int64_t bytes = depth * size_of(dtype);
+  const auto prefetch_slice = [ahead](const ChannelRows& sources, int64_t offset)
+                                  __attribute__((always_inline)) {
+                                    if (ahead == 0) return;
+                                    TILEWRIGHT_UNROLL
+                                    for (const std::byte* row : sources)
+                                      prefetch(row + offset + ahead);
+                                  };
   visit_group(dtype, [&]<class Group>() {
     const int64_t whole = round_down(bytes, kCacheLine);
     const ChannelRows sources = rows;  // A local copy cannot alias the stores.
     for (int64_t offset = 0; offset < whole; offset += kCacheLine) {
+      prefetch_slice(sources, offset);
       transpose_slice<Group>(panel + offset * kPanelWidth, sources, offset);
     }
     if (whole == bytes) return;
+    prefetch_slice(rows, whole);
     std::byte padded[kPanelWidth][kCacheLine] = {};
     std::byte slice[kPanelWidth * kCacheLine];
     ChannelRows padded_rows;
@@ -98,6 +108,18 @@ void pack_channels(DType dtype, std::byte* panel, const ChannelRows& rows, int64
     std::memcpy(panel + whole * kPanelWidth, slice,
                 round_up((bytes - whole) * kPanelWidth, kCacheLine));
   });
+}
+
+bool pack_short_rows(DType dtype, std::byte* panel, const std::byte* rows, int64_t depth,
+                     int64_t ahead) {
+  const int64_t bytes = depth * size_of(dtype);
+  if (bytes != 16 && bytes != 32) return false;
+  for (int64_t byte = 0; byte < bytes * kPanelWidth; byte += kCacheLine)
+    prefetch(rows + ahead + byte);
+  visit_group(dtype, [=]<class Group>() {
+    bytes == 16 ? transpose_block<Group, 16>(panel, rows) : transpose_block<Group, 32>(panel, rows);
+  });
+  return true;
 }
 
 void put_channel(DType dtype, std::byte* panel, int64_t channel, const std::byte* row,

@@ -11,7 +11,14 @@ namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 using ChannelRows = std::array<const std::byte*, kPanelWidth>;
 
 /// Fills a panel from 16 rows of `depth` elements, one per channel. Zeros complete the last line.
-void pack_channels(DType dtype, std::byte* panel, const ChannelRows& rows, int64_t depth);
+/// Unless `ahead` is 0, it prefetches what lies that many bytes after each that it reads.
+void pack_channels(DType dtype, std::byte* panel, const ChannelRows& rows, int64_t depth,
+                   int64_t ahead = 0);
+
+/// The same for consecutive rows, but only if they have 16 or 32 bytes, as those of most LoRA
+/// adapters do. Returns whether they have.
+bool pack_short_rows(DType dtype, std::byte* panel, const std::byte* rows, int64_t depth,
+                     int64_t ahead);
 
 /// Writes, or reads, the `depth` elements of one channel.
 void put_channel(DType dtype, std::byte* panel, int64_t channel, const std::byte* row,

@@ -32,21 +32,35 @@ struct Vector {
     }(std::make_integer_sequence<int, kCount>{});
   }
 
-  // log₂n rounds of zipping row i with row i + n/2 transpose an n × n block.
-  static void transpose(Type (&rows)[kCount]) {
+  // log₂n rounds of zipping vector i with the one half the block further on transpose n rows.
+  template <int kRows = kCount, int kVectors>
+  static TILEWRIGHT_INLINE void transpose(Type (&block)[kVectors]) {
     TILEWRIGHT_UNROLL
-    for (int round = 1; round < kCount; round *= 2) {
-      Type zipped[kCount];
+    for (int round = 1; round < kRows; round *= 2) {
+      Type zipped[kVectors];
       TILEWRIGHT_UNROLL
-      for (int i = 0; i < kCount / 2; ++i) {
-        zipped[2 * i] = zip<0>(rows[i], rows[i + kCount / 2]);
-        zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kCount / 2]);
+      for (int i = 0; i < kVectors / 2; ++i) {
+        zipped[2 * i] = zip<0>(block[i], block[i + kVectors / 2]);
+        zipped[2 * i + 1] = zip<1>(block[i], block[i + kVectors / 2]);
       }
       TILEWRIGHT_UNROLL
-      for (int i = 0; i < kCount; ++i) rows[i] = zipped[i];
+      for (int i = 0; i < kVectors; ++i) block[i] = zipped[i];
     }
   }
 };
+
+/// Transposes 16 consecutive rows of `kRowBytes`, which is a power of two.
+template <class Group, int kRowBytes>
+TILEWRIGHT_INLINE void transpose_block(std::byte* target, const std::byte* rows) {
+  using V = Vector<Group>;
+  constexpr int kVectors = kPanelWidth * kRowBytes / V::kBytes;
+  typename V::Type block[kVectors];
+  TILEWRIGHT_UNROLL
+  for (int i = 0; i < kVectors; ++i) block[i] = V::load(rows + i * V::kBytes);
+  V::template transpose<kPanelWidth>(block);
+  TILEWRIGHT_UNROLL
+  for (int i = 0; i < kVectors; ++i) V::store(target + i * V::kBytes, block[i]);
+}
 
 /// Transposes the first `kWanted` of a line's bytes of each row, from `offset` on, and may read all
 /// of them. Rows that are a power of two apart evict each other from L1, so a row's line is used up

@@ -71,13 +71,13 @@ class Stack:
 
 
 def random_routes(tokens: int, routes: int, experts: int, skewed: bool) -> Tensor:
-    """Distinct ids for each token. When skewed, the i-th most popular has 1/i of the first's odds."""
+    """Distinct ids for each token. When skewed, expert i has odds of 1 / (i + 1)."""
     odds = 1 / torch.arange(1, experts + 1) if skewed else torch.ones(experts)
     return torch.multinomial(odds.expand(tokens, -1), routes).int()
 
 
 def relabelled(ids: Tensor, experts: int) -> list[Tensor]:
-    """The same routing several times, each to the experts that have waited longest: not in cache."""
+    """The same routing several times, each to the experts that have been out of use longest."""
     used, ranks = ids.unique(return_inverse=True)
     labels = torch.randperm(experts, dtype=torch.int32)
     return [labels[(ranks + draw * len(used)) % experts] for draw in range(_DRAWS)]

@@ -38,8 +38,8 @@ def mix_experts(
 ) -> None:
     """out[t] = Σ_j route_weights[t, j] · down[e](activation(up[e](x[t]))) + residual[t].
 
-    x and out are `[tokens, k]`, and out may be x or `residual`. e is `ids[t, j]`, and a negative one
-    adds nothing. `up_codes` and `down_codes` are required. They and the tensors after them are
+    x and out are `[tokens, k]`, and out may be x or `residual`. e is `ids[t, j]`, and a negative
+    one adds nothing. `up_codes` and `down_codes` are required. They and the tensors after them are
     stacks, as for `grouped_linear`. The activation is rounded to x's dtype.
 
     `x_code` quantises the input of each projection, with a scale for each row or for each

@@ -46,11 +46,11 @@ def grouped_linear(
     in front. With the code "float", `codes` are the weights, and x has their dtype or is f32.
     `row_weights` multiply the activation, before the residual is added.
 
-    `ids` alone are `[tokens]` or `[tokens, routes]`, with a matrix for each row of `out`. x then has
-    as many rows, or one for each token. Or `ends`, or `counts` with optional `starts`, cut the rows
-    into segments, and `ids` names their matrices, by default 0, 1, 2 and so on. With
-    `stops_at_empty`, the first count of 0 or less ends the segments. A row with a negative id, or in
-    no segment, is left as it is.
+    `ids` alone are `[tokens]` or `[tokens, routes]`, with a matrix for each row of `out`. x then
+    has as many rows, or one for each token. Or `ends`, or `counts` with optional `starts`, cut the
+    rows into segments, and `ids` names their matrices, by default 0, 1, 2 and so on. With
+    `stops_at_empty`, the first count of 0 or less ends the segments. A row with a negative id, or
+    in no segment, is left as it is.
     """
 
 
@@ -70,6 +70,6 @@ def add_lora(
 ) -> None:
     """out[i] += scale · (x[i] · shrink[id]ᵀ) · expand[id]ᵀ, with ids as for `grouped_linear`.
 
-    `shrink` is `[adapters, rank, k]` and `expand` is `[adapters, n, rank]`, both in x's dtype, which
-    the scaled inner product is rounded to. `out` may be a slice of wider rows, of any float dtype.
+    `shrink` is `[adapters, rank, k]` and `expand` is `[adapters, n, rank]`, both in x's dtype. The
+    scaled inner product is rounded to that. `out` has any float dtype, and may be a column slice.
     """

@@ -21,6 +21,9 @@ constexpr Multiplier kBFloat16 = make_multiplier<BFloat16Pairs>();
 constexpr Multiplier kE4M3 = make_multiplier<E4M3Pairs>(&kBFloat16);
 constexpr Multiplier kE5M2 = make_multiplier<E5M2Pairs>(&kBFloat16);
 
+template <class Decoder>
+constexpr Multiplier kOnQuads = quad_multiplier_of<Decoder>(DType::kBFloat16);
+
 }  // namespace
 
 const Multiplier& dot_multiplier(DType right) {
@@ -28,10 +31,10 @@ const Multiplier& dot_multiplier(DType right) {
   return right == DType::kFloat8E4M3 ? kE4M3 : kE5M2;
 }
 
-const Multiplier& quad_dot_multiplier() {
-  static constexpr Multiplier kQuads =
-      quad_multiplier_of<Float8Pairs<Float8E4M3, Quads::kE4M3>>(DType::kBFloat16);
-  return kQuads;
+const Multiplier* quad_dot_multiplier(Quads right) {
+  if (right == Quads::kE4M3) return &kOnQuads<Float8Pairs<Float8E4M3, Quads::kE4M3>>;
+  if (right == Quads::kNibbles) return &kOnQuads<SmallCodePairs<Quads::kNibbles>>;
+  return right == Quads::kE2M1Nibbles ? &kOnQuads<SmallCodePairs<Quads::kE2M1Nibbles>> : nullptr;
 }
 
 QuadWidener quad_widener(Quads right) {
@@ -47,6 +50,33 @@ QuadWidener quad_widener(Quads right) {
     default:
       return nullptr;
   }
+}
+
+[[gnu::flatten]] bool widen_mx(std::byte* target, const std::byte* panel, int64_t depth,
+                               const SpanWeights* scales) {
+  using Decoder = SmallCodePairs<Quads::kE2M1Nibbles, kE2M1Zero>;
+  using Shorts = std::int16_t __attribute__((vector_size(sizeof(I32))));
+  for (int64_t first = 0; first < depth; first += kMxGroupSize, ++scales) {
+    const F32 scale = load(scales->scale);
+    if ((lanes_above(scale, splat(0x1p-126F)) & lanes_above(splat(0x1p124F), scale)) != 0xFFFF)
+      return false;
+    // Multiplying adds to the exponent of each value but zero.
+    const U32 exponents = U32(scale) - U32(splat(1.0F));
+    const auto added = Shorts(exponents | exponents >> 16);
+    for (int64_t done = first; done < std::min(first + kMxGroupSize, depth);
+         done += 2 * Decoder::kSteps, panel += kCacheLine) {
+      Shorts values[Decoder::kSteps];
+      TILEWRIGHT_UNROLL
+      for (int step = 0; step < Decoder::kSteps; ++step)
+        values[step] = Shorts(Decoder::decode(panel, step, 0));
+      TILEWRIGHT_UNROLL
+      for (const Shorts& own : values) {
+        store_words(target, I32(own != 0 ? own + added : own), Full{});
+        target += kCacheLine;
+      }
+    }
+  }
+  return true;
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -1,5 +1,7 @@
 #include "cpu/multiply/multiplier.h"
 
+#include <algorithm>
+
 #include "cpu/multiply/catalog.h"
 #include "formats/fp8.h"
 #include "tilewright/runtime.h"
@@ -30,7 +32,7 @@ const Multiplier& select_multiplier(DType left, Quads right, int64_t rows, int64
   const Isa isa = active_isa();
   if (isa == Isa::kAvx2) return avx2::quad_multiplier(right);
   if (right == Quads::kE4M3) {
-    return takes_as_pairs(left) ? avx512_bf16::quad_dot_multiplier()
+    return takes_as_pairs(left) ? *avx512_bf16::quad_dot_multiplier(right)
                                 : avx512::quad_multiplier(right);
   }
   // Tiles pay once there are more rows than registers hold, over spans of whole tiles.
@@ -46,6 +48,49 @@ const Multiplier& select_multiplier(DType left, Quads right, int64_t rows, int64
 
 QuadWidener select_widener(DType left, Quads right) {
   return takes_as_pairs(left) ? avx512_bf16::quad_widener(right) : nullptr;
+}
+
+MxWidener select_mx_widener(DType left) {
+  return takes_as_pairs(left) ? &avx512_bf16::widen_mx : nullptr;
+}
+
+const Multiplier* select_widening_multiplier(DType left, Quads right) {
+  const bool has_dots = active_isa() == Isa::kAvx512Bf16 && takes_as_pairs(left);
+  return has_dots ? avx512_bf16::quad_dot_multiplier(right) : nullptr;
+}
+
+void multiply_streams(const Multiplier& multiplier, const Product& product, int64_t steps) {
+  constexpr int64_t kLookaheadLines = 16;
+  constexpr int64_t kMaxStreams = 16;
+  // The product is cut between spans, and between the steps of any multiplier.
+  const int64_t unit = std::max(kCacheLine, product.spans == nullptr ? 0 : product.spans->depth);
+  const int64_t head =
+      round_down(std::max<int64_t>(product.depth - kLookaheadLines * steps, 0), unit);
+  if (head == 0 || product.panel_count > kMaxStreams) return multiplier.multiply(product);
+  const std::byte* moved[kMaxStreams];
+  const auto move_panels = [&](int64_t depth) {
+    const int64_t bytes = depth / steps * kCacheLine;
+    for (int64_t i = 0; i < product.panel_count; ++i) moved[i] = product.panels[i] + bytes;
+    return moved;
+  };
+  Product part = product;
+  part.depth = head;
+  part.upcoming = move_panels(product.depth - head);
+  multiplier.multiply(part);
+
+  Spans spans;
+  if (product.spans != nullptr) {
+    spans = *product.spans;
+    spans.weights += head / spans.depth;
+    spans.rows += head / spans.depth * spans.rows_stride;
+    part.spans = &spans;
+  }
+  part.left += head * size_of(multiplier.left);
+  part.panels = move_panels(head);
+  part.upcoming = product.upcoming;
+  part.depth = product.depth - head;
+  part.accumulate = true;
+  multiplier.multiply(part);
 }
 
 }  // namespace tilewright::cpu

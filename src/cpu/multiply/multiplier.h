@@ -114,6 +114,22 @@ using QuadWidener = void (*)(std::byte* target, const std::byte* panel, int64_t 
 /// Null, unless the active level multiplies `left` as bf16 and has a quick way for `right`.
 QuadWidener select_widener(DType left, Quads right);
 
+/// The same for `kE2M1Nibbles`, times a power of two for each 32 steps, which is exact too. It
+/// gives up, and returns false, at a scale that is near the ends of bf16's range.
+using MxWidener = bool (*)(std::byte* target, const std::byte* panel, int64_t depth,
+                           const SpanWeights* scales);
+inline constexpr int64_t kMxGroupSize = 32;
+
+/// Null, unless the active level multiplies `left` as bf16.
+MxWidener select_mx_widener(DType left);
+
+/// Null, unless the active level multiplies `left` by such quads as bf16 in its registers.
+const Multiplier* select_widening_multiplier(DType left, Quads right);
+
+/// For few rows, which wait for memory: prefetches a little way ahead in the product's own
+/// panels, and only near their ends goes on to the upcoming ones. `steps` fill a line.
+void multiply_streams(const Multiplier& multiplier, const Product& product, int64_t steps);
+
 /// Readies the calling thread for products of up to `max_rows` rows. Other libraries change the
 /// tile configuration between our calls, so every task opens one.
 class MultiplierScope {

@@ -76,9 +76,9 @@ struct Float8Pairs : PairOperands {
 };
 
 /// Codes of up to five bits: one instruction puts two of them in 16 bits each, and one looks them
-/// up.
-template <Quads kQuads>
-struct SmallCodePairs {
+/// up, less `kZero`.
+template <Quads kQuads, int kZero = 0>
+struct SmallCodePairs : PairOperands {
   static constexpr Quads kRight = kQuads;
   static constexpr int kSteps = line_depth(kQuads) / 2;
 
@@ -98,7 +98,7 @@ struct SmallCodePairs {
   static constexpr unsigned value_of(int index) {
     unsigned code = kQuads == Quads::kBytesBelow32 ? index : index % 16;
     if (kQuads == Quads::kE2M1Nibbles) code = kE2M1Doubled.words[code / 4] >> code % 4 * 8 & 255;
-    return std::bit_cast<unsigned>(static_cast<float>(code)) >> 16;
+    return std::bit_cast<unsigned>(static_cast<float>(static_cast<int>(code) - kZero)) >> 16;
   }
 };
 

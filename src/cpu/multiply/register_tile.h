@@ -157,6 +157,16 @@ void multiply_in_registers(const Product& product) {
   const int64_t bytes = bytes_of<Decoder>(product.depth) / kCacheLine * product.upcoming_line;
   int64_t row = 0;
   for (int64_t pass = 0; pass < passes; ++pass) {
+    // Six sums would wait for each other, so a lone panel takes two passes at once.
+    if constexpr (kPanelParts == 1 && std::is_same_v<decltype(Decoder::kRight), const DType>) {
+      if (product.panel_count == 1 && product.rows - row >= 2 * kTileRows) {
+        multiply_tile<Decoder, 2 * kTileRows, 1>(
+            product, row, 0, {bytes * pass / passes, ceil_div(2 * product.upcoming_line, passes)});
+        row += 2 * kTileRows;
+        ++pass;
+        continue;
+      }
+    }
     const int64_t rows = ceil_div(product.rows - row, passes - pass);
     kByRows[rows - 1](product, row, 0,
                       {bytes * pass / passes, ceil_div(product.upcoming_line, passes)});

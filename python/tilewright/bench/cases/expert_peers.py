@@ -16,7 +16,8 @@ Mixer = Callable[[Tensor, Tensor, Tensor], object]
 """A whole layer, from x, the ids and the route weights."""
 
 GROUP = 128
-_METHODS = {"dense": 0, "int8": 1, "fp8": 2, "w4a8": 3, "mxfp4": 4}
+METHODS = {"dense": 0, "int8": 1, "fp8": 2, "w4a8": 3, "mxfp4": 4}
+"""The `moe_comp_method` of each scheme that vLLM has."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _vllm_packed(setup: Setup, shape: Shape, method: str) -> Mixer:
         ]
         for sizes in shape.projections
     )
-    weights = (_METHODS[method], scales1, scales2, zeros1, zeros2)
+    weights = (METHODS[method], scales1, scales2, zeros1, zeros2)
     rest = ([GROUP, GROUP] if method == "fp8" else None, None, None, None, None, True)
     fused = setup.vllm.fused_experts_cpu
     names = [each.name for each in fused.default._schema.arguments]
@@ -111,7 +112,7 @@ def _vllm_portable(setup: Setup, shape: Shape) -> Mixer:
 
 def vllm(setup: Setup, shape: Shape, method: str) -> dict[str, Mixer]:
     peers = {}
-    if setup.has_packed_vllm_ops and method in _METHODS:
+    if setup.has_packed_vllm_ops and method in METHODS:
         peers["vLLM packed"] = _vllm_packed(setup, shape, method)
     if method == "dense" and hasattr(setup.vllm, "cpu_fused_moe"):
         peers["vLLM portable"] = _vllm_portable(setup, shape)

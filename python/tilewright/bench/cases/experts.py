@@ -16,6 +16,7 @@ from tilewright.bench.cases import expert_peers as peers
 from tilewright.bench.cases.expert_peers import GROUP, Mixer, Shape
 from tilewright.bench.stacks import Stack, random_routes, relabelled
 from tilewright.bench.weights import E4M3, Storage
+from tilewright.compat import vllm_cpu
 
 _SHAPES = {
     "qwen3": Shape(experts=128, routes=8, width=2048, inner=768),  # Qwen3-30B-A3B
@@ -81,6 +82,14 @@ class _Layer:
             return peers.pytorch(self.setup, self.shape)
         return peers.vllm(self.setup, self.shape, self.name)
 
+    def adapter(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        up, down = self.up.tensors, self.down.tensors
+        return vllm_cpu.fused_experts_cpu(
+            x, up["codes"], down["codes"], weights, ids, False, peers.METHODS[self.name],
+            up.get("scales"), down.get("scales"), up.get("zeros"), down.get("zeros"),
+            [GROUP, GROUP] if self.name == "fp8" else None, None, None, None, None, True,
+        )  # fmt: skip
+
     def expected(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         routes = self.shape.routes
         gates, ups = self.up.multiply(x.repeat_interleave(routes, 0), ids.flatten()).chunk(2, -1)
@@ -105,6 +114,8 @@ def _layer_case(layer_of: Callable[[], _Layer], tokens: int, skewed: bool) -> Ca
         return out
 
     ways: dict[str, Mixer] = {"ops": mix}
+    if layer.name in peers.METHODS and not setup.on_gpu:
+        ways["adapter"] = layer.adapter
 
     def check() -> None:
         sample = _sample(tokens)

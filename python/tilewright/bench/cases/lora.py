@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright.bench.case import Builders, Call, Case, Setup, assert_close, rotating
+from tilewright.compat import vllm_ascend
 
 _ADAPTERS, _RANK, _WIDTH, _SCALE = 8, 16, 4096, 0.5
 _TOKENS = (1, 16, 64, 512)
@@ -62,6 +63,16 @@ def _case(setup: Setup, tokens: int, in_segments: bool) -> Case:
             out, x, shrink, expand, groups["ids"], counts=groups.get("counts"), scale=_SCALE
         )
 
+    inner = torch.empty(tokens, _RANK)
+
+    def in_two_calls(shrink: Tensor, expand: Tensor) -> None:
+        if in_segments:
+            vllm_ascend.sgmv_shrink(x, shrink, adapters, counts, inner, _SCALE)
+            vllm_ascend.sgmv_expand(inner, expand, adapters, counts, out, 0, _WIDTH)
+        else:
+            vllm_ascend.bgmv_shrink(x, shrink, ids, inner, _SCALE)
+            vllm_ascend.bgmv_expand(inner, expand, ids, out, 0, _WIDTH)
+
     def over(
         stacks: list[tuple[Tensor, Tensor]], function: Callable[..., object], *args: object
     ) -> Call:
@@ -85,13 +96,15 @@ def _case(setup: Setup, tokens: int, in_segments: bool) -> Case:
         peers["torch.compile masked"] = over(joined, compiled, out, x, ids)
 
     def check() -> None:
-        expected = out.to(torch.float32, copy=True)
-        _gathered(expected, x.float(), ids, shrink.float(), expand.float())
-        add(shrink, expand)
-        assert_close(out, expected)
+        for way in (add, in_two_calls):
+            expected = out.to(torch.float32, copy=True)
+            _gathered(expected, x.float(), ids, shrink.float(), expand.float())
+            way(shrink, expand)
+            assert_close(out, expected)
 
+    ours = {"ops": over(layers, add), "adapter": over(layers, in_two_calls)}
     read = len(adapters) * (shrink[0].nbytes + expand[0].nbytes)
-    return Case({"ops": over(layers, add)}, peers, check, read, 4 * tokens * _RANK * _WIDTH)
+    return Case(ours, peers, check, read, 4 * tokens * _RANK * _WIDTH)
 
 
 def cases(setup: Setup) -> Builders:

@@ -1,7 +1,6 @@
 // Tokens are taken in rounds, whose routes are sorted by expert and then taken in waves. A wave
-// runs both projections, and adds its results to the round's f32 sums while they are still in
-// cache. So an expert meets all of a round's rows at once, and only the sums take a row for each
-// token.
+// runs both projections, and adds its results to the round's f32 sums. So an expert meets all of a
+// round's rows at once, and yet there is no row of scratch memory for each route.
 //
 // A token's results are added in the order of their experts, wherever waves are cut.
 #include "cpu/convert.h"
@@ -13,7 +12,7 @@ namespace {
 
 constexpr int64_t kRoundFloats = 16 << 20;
 constexpr int64_t kRoundTokens = 4096;
-constexpr int64_t kWaveFloats = 2 << 20;
+constexpr int64_t kWaveFloats = 8 << 20;
 
 struct Round {
   Range tokens;
@@ -121,7 +120,9 @@ class ExpertLayer {
     const Rows& results = down_.first.epilogue.out;
     const int workers = workers_for((tokens.size() + places.size()) * width_, kValuesPerWorker);
     parallel_ranges(tokens.size(), workers, [&](Range own, int /*worker*/) {
-      if (is_first) fill(sums_.row<float>(own.begin), own.size() * width_, 0.0F);
+      for (int64_t token = own.begin; token < own.end && is_first; ++token) {
+        fill(sums_.row<float>(token), width_, 0.0F);
+      }
       for (int64_t place = places.begin; place < places.end; ++place) {
         const int64_t token = routing_.tokens()[place];
         if (!own.contains(token)) continue;

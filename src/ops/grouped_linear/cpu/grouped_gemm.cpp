@@ -120,8 +120,10 @@ void GroupedGemm::run(std::span<const RowGroup> groups, const GemmRows& rows) co
     const Seat& seat = seat_at(groups[index], rows, worker);
     const GemmOperands& operands = seat.product.operands;
     const Range tasks = share_of(operands.blocking().tasks(), ends[index] - first, piece - first);
+    const int64_t next = groups[std::min(index + 1, std::ssize(groups) - 1)].matrix;
+    const int64_t next_offset = (next - groups[index].matrix) * product_.steps.codes;
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
-      run_task(operands, seat.params.epilogue, seat.rows, task, seat.product.sums, 0);
+      run_task(operands, seat.params.epilogue, seat.rows, task, seat.product.sums, 0, next_offset);
     }
   });
 }

@@ -12,10 +12,11 @@
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
-/// A dense matrix of scratch memory.
+/// A matrix of scratch memory, whose rows fall into different cache sets.
 inline Rows take_rows(Workspace& workspace, DType dtype, int64_t count, int64_t width) {
-  return Rows(Tensor::contiguous(workspace.take<std::byte>(count * width * size_of(dtype)), dtype,
-                                 {count, width}));
+  const int64_t stride = spread_stride(width * size_of(dtype));
+  return Rows(Tensor::contiguous(workspace.take<std::byte>(count * stride), dtype,
+                                 {count, stride / size_of(dtype)}));
 }
 
 /// target[i] = source[map[i]], from rows of one float each.

@@ -15,7 +15,6 @@ constexpr int64_t kWidePanels = 16;  // With many rows, the sums of more would l
 constexpr int64_t kTasksPerWorker = 4;
 
 constexpr int64_t kLeftBytes = 32 << 10;
-constexpr int64_t kDepthPerRow = 8;
 constexpr int64_t kMinBlockSteps = 16;     // Sums are stored and loaded again between blocks.
 constexpr int64_t kUnpackedRowFactor = 4;  // Each row block packs its weights anew.
 
@@ -41,8 +40,10 @@ int64_t depth_limit(const GemmShape& shape, const Multiplier& multiplier) {
   if (shape.source == PanelSource::kTransposed) return limit;
   // Few rows wait for memory. In shallow blocks the weights stay in L1 between passes, so reading
   // them again takes no miss slots from the prefetches.
-  return std::min(limit,
-                  std::max(kDepthPerRow * shape.rows, kMinBlockSteps * multiplier.tile_depth));
+  // The longer more rows keep the core busy, the less that matters.
+  const int64_t lines = shape.rows * std::max(shape.rows, kRowPadding) / 4;
+  return std::min(limit, std::max(lines * line_depth(multiplier.right),
+                                  kMinBlockSteps * multiplier.tile_depth));
 }
 
 bool streams(const GemmShape& shape, const Multiplier& multiplier) {
@@ -62,6 +63,7 @@ Blocking::Blocking(const GemmShape& shape, const Multiplier& multiplier)
   const int64_t depth = std::max<int64_t>(shape.depth, 1);
   const int64_t gate_factor = shape.channels / shape.width;
   const int64_t usual_panels = streaming ? memory_streams() : multiplier.block_panels;
+
   const int64_t panels =
       std::max(streaming ? shape.panels : std::min(shape.panels, kWidePanels), usual_panels);
   slots = std::min(panels, ceil_div(shape.channels, kPanelWidth) + 1) + 1;

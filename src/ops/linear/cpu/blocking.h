@@ -9,7 +9,7 @@ namespace tilewright::cpu {
 enum class PanelSource : std::uint8_t {
   kInPlace,
   kTransposed,  ///< Through scratch, from rows that the hardware prefetches.
-  kDecoded,     ///< Through scratch, by a decoder that prefetches.
+  kDecoded,     ///< Through scratch, by a decoder or a copy that prefetches.
 };
 
 struct GemmShape {

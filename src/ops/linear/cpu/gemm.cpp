@@ -58,11 +58,17 @@ void finish_row(const Epilogue& epilogue, float* sums, const GemmRows& rows, int
     activate_run(sums, sums, sums + block.parts().back().offset, columns.size(), activation);
   }
   if (rows.output_weights != nullptr) scale(sums, columns.size(), rows.output_weights[row]);
+  std::byte* const out = epilogue.out.at(rows.out[row], columns.begin);
+  if (epilogue.residual && epilogue.residual.dtype() == epilogue.out.dtype()) {
+    return narrow_sum(out, epilogue.out.dtype(), sums,
+                      epilogue.residual.at(rows.out[row], columns.begin), epilogue.residual_scale,
+                      columns.size());
+  }
   if (epilogue.residual) {
     add_widened(sums, epilogue.residual.at(rows.out[row], columns.begin), epilogue.residual.dtype(),
                 columns.size(), epilogue.residual_scale);
   }
-  narrow(epilogue.out.at(rows.out[row], columns.begin), epilogue.out.dtype(), sums, columns.size());
+  narrow(out, epilogue.out.dtype(), sums, columns.size());
 }
 
 }  // namespace
@@ -78,17 +84,20 @@ int64_t sums_count(const Blocking& blocking) {
 }
 
 void run_task(const GemmOperands& operands, const Epilogue& epilogue, const GemmRows& rows,
-              int64_t task, float* sums, int worker) {
+              int64_t task, float* sums, int worker, int64_t next_offset) {
   const Blocking& blocking = operands.blocking();
   const Range own = blocking.rows_of(task).within({0, rows.count});
   if (own.empty()) return;
   const Range columns = blocking.columns_of(task);
   const ChannelBlock channels(epilogue, columns);
-  const ChannelBlock next(epilogue, blocking.columns_of(std::min(task + 1, blocking.tasks() - 1)));
+  const bool is_last = task + 1 == blocking.tasks();
+  const int64_t after_last = next_offset == 0 ? task : 0;
+  const ChannelBlock next(epilogue, blocking.columns_of(is_last ? after_last : task + 1));
   const GemmBlock block = {.rows = own,
                            .x_rows = rows.x.from(own.begin),
                            .panels = channels.panels(),
                            .next_panels = next.panels(),
+                           .next_offset = is_last ? next_offset : 0,
                            .sums = sums,
                            .sums_stride = blocking.slots * kPanelWidth,
                            .worker = worker};

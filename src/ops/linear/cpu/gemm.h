@@ -47,6 +47,7 @@ struct GemmBlock {
   RowMap x_rows;  ///< What those are copies of.
   std::span<const int64_t> panels;
   std::span<const int64_t> next_panels;  ///< What the worker will probably read next.
+  int64_t next_offset;  ///< The bytes from this matrix's codes to those that have `next_panels`.
   /// 16 for each panel, with room for a multiple of `kRowPadding` rows.
   float* sums;
   int64_t sums_stride;
@@ -55,7 +56,7 @@ struct GemmBlock {
   [[nodiscard]] float* row_sums(int64_t row) const { return sums + row * sums_stride; }
   [[nodiscard]] int64_t width() const { return std::ssize(panels) * kPanelWidth; }
   [[nodiscard]] int64_t next_panel(std::size_t slot) const {
-    return next_panels[slot % next_panels.size()];
+    return next_panels[std::min(slot, next_panels.size() - 1)];
   }
   /// The consecutive panels that start at `slot`.
   [[nodiscard]] Range neighbours_from(std::size_t slot) const {
@@ -113,9 +114,10 @@ class GemmSite {
 /// The floats that `run_task` needs for its sums.
 int64_t sums_count(const Blocking& blocking);
 
-/// Runs one task of the blocking, once `rows` have been copied.
+/// Runs one task of the blocking, once `rows` have been copied. After the last task, the worker
+/// will probably take the first of the matrix that lies `next_offset` bytes on.
 void run_task(const GemmOperands& operands, const Epilogue& epilogue, const GemmRows& rows,
-              int64_t task, float* sums, int worker);
+              int64_t task, float* sums, int worker, int64_t next_offset = 0);
 
 /// Runs all tasks, on all rows of the result.
 void run_gemm(const GemmOperands& operands, const Epilogue& epilogue, Workspace& workspace);

@@ -6,8 +6,26 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
-constexpr int64_t kStreamLookahead = 1024;  // Bytes.
-constexpr int64_t kColumnPanels = 16;       // Columns are read in runs of several cache lines.
+constexpr int64_t kSmallMatrix = 1 << 20;
+constexpr int64_t kCopiedDepth = 256;  // What is copied for a few rows should stay in L1.
+constexpr int64_t kColumnPanels = 16;  // Columns are read in runs of several cache lines.
+
+constexpr int64_t kTaskWeights = 4096;  // With fewer, starting a task costs more than running it.
+
+PanelSource source_of(const WeightMatrix& weight) {
+  if (weight.is_packed(0)) return PanelSource::kInPlace;
+  // The hardware prefetches long rows well, but a small matrix is over before it has caught on.
+  const bool is_small =
+      !weight.is_in_columns() && weight.channels() * weight.depth() <= kSmallMatrix;
+  return is_small ? PanelSource::kDecoded : PanelSource::kTransposed;
+}
+
+int64_t panels_for(const WeightMatrix& weight) {
+  const int64_t enough =
+      kTaskWeights / kPanelWidth / std::max<int64_t>(weight.depth(), kPanelWidth);
+  return std::max<int64_t>(std::bit_floor<std::uint64_t>(enough),
+                           weight.is_in_columns() ? kColumnPanels : 0);
+}
 
 class DenseOperands final : public GemmOperands {
  public:
@@ -17,15 +35,15 @@ class DenseOperands final : public GemmOperands {
         weight_(weight),
         scale_(scale),
         multiplier_(select_multiplier(x_.dtype(), weight_.dtype())),
-        blocking_(
-            {.rows = site.rows(),
-             .is_alone = site.is_alone(),
-             .channels = weight_.channels(),
-             .depth = weight_.depth(),
-             .width = width,
-             .source = weight_.is_packed(0) ? PanelSource::kInPlace : PanelSource::kTransposed,
-             .panels = weight_.is_in_columns() ? kColumnPanels : 0},
-            multiplier_),
+        blocking_({.rows = site.rows(),
+                   .is_alone = site.is_alone(),
+                   .channels = weight_.channels(),
+                   .depth = weight_.depth(),
+                   .width = width,
+                   .source = source_of(weight_),
+                   .streaming_depth = weight_.is_packed(0) ? 0 : kCopiedDepth,
+                   .panels = panels_for(weight_)},
+                  multiplier_),
         left_stride_(left_stride_for(multiplier_, weight_.depth())),
         left_(site.scratch().take<std::byte>((blocking_.shape.rows + kRowPadding) * left_stride_)),
         scratch_panels_(site.scratch().take_each<std::byte>(
@@ -47,33 +65,23 @@ class DenseOperands final : public GemmOperands {
     const int64_t depth = weight_.depth();
     for (int64_t step = 0; step == 0 || step < depth; step += blocking_.depth_block) {
       const Range steps = {step, std::min(step + blocking_.depth_block, depth)};
-      std::byte* scratch = scratch_panels_[block.worker];
-      if (weight_.is_in_columns()) copy_columns(block, steps, scratch);
-      for (std::size_t slot = 0; slot < block.panels.size(); ++slot) {
-        const int64_t panel = block.panels[slot];
-        panels[slot] = weight_.is_in_columns() ? scratch : weight_.panel(panel, steps, scratch);
-        if (!weight_.is_packed(panel)) {
-          upcoming[slot] = scratch;
-          scratch += panel_bytes(weight_.dtype(), blocking_.depth_block);
-        } else if (blocking_.streaming) {
-          upcoming[slot] = panels[slot] + kStreamLookahead;
-        } else if (steps.end < depth) {
-          upcoming[slot] = weight_.packed_panel(panel, steps.end);
-        } else {
-          upcoming[slot] = weight_.packed_panel(block.next_panel(slot));
-        }
+      fetch(block, steps, panels, upcoming);
+      const Product product = {
+          .left = left_ + block.rows.begin * left_stride_ + step * size_of(multiplier_.left),
+          .left_stride = left_stride_,
+          .rows = block.rows.size(),
+          .panels = panels,
+          .upcoming = upcoming,
+          .panel_count = std::ssize(block.panels),
+          .depth = round_up(steps.size(), line_depth(weight_.dtype())),
+          .sums = block.sums,
+          .sums_stride = block.sums_stride,
+          .accumulate = step > 0};
+      if (blocking_.streaming && weight_.is_packed(0)) {
+        multiply_streams(multiplier_, product, line_depth(weight_.dtype()));
+      } else {
+        multiplier_.multiply(product);
       }
-      multiplier_.multiply(
-          {.left = left_ + block.rows.begin * left_stride_ + step * size_of(multiplier_.left),
-           .left_stride = left_stride_,
-           .rows = block.rows.size(),
-           .panels = panels,
-           .upcoming = upcoming,
-           .panel_count = std::ssize(block.panels),
-           .depth = round_up(steps.size(), line_depth(weight_.dtype())),
-           .sums = block.sums,
-           .sums_stride = block.sums_stride,
-           .accumulate = step > 0});
     }
     for (int64_t row = 0; row < block.rows.size() && scale_ != 1.0F; ++row) {
       scale(block.row_sums(row), block.width(), scale_);
@@ -81,6 +89,33 @@ class DenseOperands final : public GemmOperands {
   }
 
  private:
+  /// Finds or makes `steps` of each panel, and says what to prefetch while it is multiplied.
+  void fetch(const GemmBlock& block, Range steps, const std::byte** panels,
+             const std::byte** upcoming) const {
+    const int64_t size = size_of(weight_.dtype());
+    const bool goes_on = steps.end < weight_.depth();
+    std::byte* scratch = scratch_panels_[block.worker];
+    if (weight_.is_in_columns()) copy_columns(block, steps, scratch);
+    for (std::size_t slot = 0; slot < block.panels.size(); ++slot) {
+      const int64_t panel = block.panels[slot];
+      const std::byte* const next =
+          weight_.packed_panel(block.next_panel(slot)) + block.next_offset;
+      if (weight_.is_packed(panel)) {
+        panels[slot] = weight_.packed_panel(panel, steps.begin);
+        upcoming[slot] = goes_on ? weight_.packed_panel(panel, steps.end) : next;
+        continue;
+      }
+      if (!weight_.is_in_columns()) {
+        const int64_t ahead =
+            goes_on ? steps.size() * size : next - weight_.packed_panel(panel) - steps.begin * size;
+        weight_.panel(panel, steps, scratch,
+                      blocking_.shape.source == PanelSource::kDecoded ? ahead : 0);
+      }
+      panels[slot] = upcoming[slot] = scratch;
+      scratch += panel_bytes(weight_.dtype(), blocking_.depth_block);
+    }
+  }
+
   void copy_columns(const GemmBlock& block, Range steps, std::byte* scratch) const {
     const int64_t stride = panel_bytes(weight_.dtype(), blocking_.depth_block);
     for (int64_t slot = 0; slot < std::ssize(block.panels);) {

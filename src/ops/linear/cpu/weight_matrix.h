@@ -46,16 +46,22 @@ class WeightMatrix {
     return row(panel * kPanelWidth) + panel_bytes(dtype_, step);
   }
 
-  /// `steps` of a panel: where they lie if packed, or else copied to `scratch`.
-  const std::byte* panel(int64_t panel, Range steps, std::byte* scratch) const {
+  /// `steps` of a panel: where they lie if packed, or else copied to `scratch`, with `ahead` as for
+  /// `pack_channels`.
+  const std::byte* panel(int64_t panel, Range steps, std::byte* scratch, int64_t ahead = 0) const {
     if (is_packed(panel)) return packed_panel(panel, steps.begin);
+    const std::byte* next = row(panel * kPanelWidth) + steps.begin * size_of(dtype_);
+    const int64_t last = channels_ - 1 - panel * kPanelWidth;
+    const bool is_block = last >= kPanelWidth - 1 && row_stride_ == steps.size() * size_of(dtype_);
+    if (is_block && pack_short_rows(dtype_, scratch, next, steps.size(), ahead)) return scratch;
     ChannelRows rows;
+    // Channels past the end repeat the last one. Their sums are never stored.
+    TILEWRIGHT_UNROLL
     for (int64_t i = 0; i < kPanelWidth; ++i) {
-      // Channels past the end repeat the last one. Their sums are never stored.
-      const int64_t channel = std::min(panel * kPanelWidth + i, channels_ - 1);
-      rows[i] = row(channel) + steps.begin * size_of(dtype_);
+      rows[i] = next;
+      if (i < last) next += row_stride_;
     }
-    pack_channels(dtype_, scratch, rows, steps.size());
+    pack_channels(dtype_, scratch, rows, steps.size(), ahead);
     return scratch;
   }
 

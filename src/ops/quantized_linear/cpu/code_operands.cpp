@@ -7,7 +7,6 @@ namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
 constexpr int64_t kPanelsAtOnce = 8;
-constexpr int64_t kStreamLookahead = 2048;  // Bytes.
 
 bool reads_in_place(const CodePlan& plan) { return plan.in_place && plan.widener == nullptr; }
 
@@ -72,8 +71,7 @@ class CodeOperands final : public GemmOperands {
         plan_.widener(target, unpacked.panel, round_up(inputs.size(), line_depth(plan_.quads)));
         panels[i] = target;
       }
-      const bool streams = blocking().streaming && reads_in_place(plan_);
-      upcoming[i] = streams ? unpacked.panel + kStreamLookahead : unpacked.upcoming;
+      upcoming[i] = unpacked.upcoming;
       upcoming_bytes = unpacked.upcoming_bytes;
       if (!plan_.is_exact && !is_ggml(weight.code)) {
         panel.groups.load_spans(spans, inputs, plan_.span, reader_.group_size());
@@ -90,18 +88,21 @@ class CodeOperands final : public GemmOperands {
                          .has_zeros = static_cast<bool>(weight.zeros),
                          .has_offsets = reader_.has_offsets(),
                          .has_row_scales = left_.has_scales()};
-    multiplier_.multiply({.left = left_.at(block.rows.begin, inputs.begin),
-                          .left_stride = left_.stride(),
-                          .rows = block.rows.size() * rows_each_,
-                          .panels = panels,
-                          .upcoming = upcoming,
-                          .panel_count = slots.size(),
-                          .depth = lines * line,
-                          .sums = block.sums + slots.begin * kPanelWidth,
-                          .sums_stride = block.sums_stride,
-                          .accumulate = inputs.begin > 0,
-                          .spans = plan_.is_exact ? nullptr : &spans,
-                          .upcoming_line = ceil_div(upcoming_bytes, std::max<int64_t>(lines, 1))});
+    const Product product = {
+        .left = left_.at(block.rows.begin, inputs.begin),
+        .left_stride = left_.stride(),
+        .rows = block.rows.size() * rows_each_,
+        .panels = panels,
+        .upcoming = upcoming,
+        .panel_count = slots.size(),
+        .depth = lines * line,
+        .sums = block.sums + slots.begin * kPanelWidth,
+        .sums_stride = block.sums_stride,
+        .accumulate = inputs.begin > 0,
+        .spans = plan_.is_exact ? nullptr : &spans,
+        .upcoming_line = ceil_div(upcoming_bytes, std::max<int64_t>(lines, 1))};
+    const bool streams = blocking().streaming && reads_in_place(plan_);
+    streams ? multiply_streams(multiplier_, product, line) : multiplier_.multiply(product);
   }
 
   static void add_digits(const GemmBlock& block) {

@@ -32,6 +32,12 @@ std::optional<CodePlan> plan_for(const QuantizedLinearParams& params, const Weig
   plan.span = plan.is_exact ? round_up(weight.depth + 1, kUnitInputs) : span_of(params, reader);
   if (plan.span < kMinSpan) return std::nullopt;
 
+  // Where one pass can widen the codes as it goes, that costs less than three digits do.
+  const Multiplier* const widening = select_widening_multiplier(dtype, plan.quads);
+  if (widening != nullptr && rows <= widening->tile_rows) {
+    plan.multiplier = widening;
+    return plan;
+  }
   const QuadWidener widener = select_widener(dtype, plan.quads);
   const int64_t few = weight.is_integer() ? kDigitRows : kE4M3Rows;
   if (dtype == DType::kInt8 || rows <= few) {
@@ -49,8 +55,8 @@ std::optional<CodePlan> plan_for(const QuantizedLinearParams& params, const Weig
   }
   plan.widener = widener;
   plan.multiplier = &select_multiplier(dtype, DType::kBFloat16);
-  const bool pays =
-      widener != nullptr && plan.span % plan.multiplier->tile_depth == 0 && 2 * rows <= plan.span;
+  const bool pays = widener != nullptr && plan.span % plan.multiplier->tile_depth == 0 &&
+                    2 * rows <= plan.span && reader.mx_widener(dtype) == nullptr;
   return pays ? std::optional(plan) : std::nullopt;
 }
 

@@ -63,9 +63,12 @@ const OpenPanel* PanelWalk::open(const GemmBlock& block) const {
   for (std::size_t slot = 0; slot < count; ++slot) {
     const int64_t own = block.panels[slot];
     if (!neighbours.contains(own)) neighbours = block.neighbours_from(slot);
-    const int64_t after = slot + 1 < count ? block.panels[slot + 1] : block.next_panel(0);
-    panels[slot].open(reader_.view(), own, one_by_one_ ? after : block.next_panel(slot),
-                      neighbours);
+    if (one_by_one_ && slot + 1 < count) {
+      panels[slot].open(reader_.view(), own, block.panels[slot + 1], neighbours);
+    } else {
+      panels[slot].open(reader_.view(), own, block.next_panel(one_by_one_ ? 0 : slot), neighbours,
+                        block.next_offset);
+    }
   }
   return panels;
 }

@@ -120,6 +120,7 @@ PanelDecoder::PanelDecoder(const WeightReader& reader, DType dtype, int64_t max_
                            int64_t slots, Scratch& scratch)
     : reader_(reader),
       dtype_(dtype),
+      mx_widener_(reader.mx_widener(dtype)),
       table_size_(reader.view().groups ? reader.view().group_count
                                        : max_inputs / reader.group_size() + 2),
       scratch_(scratch.take_each<std::byte>(
@@ -135,13 +136,16 @@ Unpacked PanelDecoder::decode(std::byte* target, const OpenPanel& panel, Range i
     return {target, target, 0};
   }
   SpanWeights* const table = tables_[worker] + (weight.groups ? slot * table_size_ : 0);
-  const Unpacked unpacked = reader_.unpack(panel, inputs, rows, scratch_[worker], table);
   const int64_t size = reader_.group_size();
   const Range groups = weight.groups ? Range{0, inputs.begin == 0 ? weight.group_count : 0}
                                      : Range{inputs.begin / size, ceil_div(inputs.end, size)};
-  if (!is_ggml(weight.code)) {
-    for (int64_t i = 0; i < groups.size(); ++i) panel.groups.load(table[i], groups.begin + i);
+  if (!is_ggml(weight.code)) panel.groups.load(table, groups);
+  if (mx_widener_ != nullptr) {
+    const Unpacked packed = reader_.packed_panel(panel, inputs, scratch_[worker]);
+    if (mx_widener_(target, packed.panel, inputs.size(), table))
+      return {target, packed.upcoming, packed.upcoming_bytes};
   }
+  const Unpacked unpacked = reader_.unpack(panel, inputs, rows, scratch_[worker], table);
   if (reader_.scales_after_sum()) fill(table->scale, kPanelWidth, 1.0F);
 
   const Decoding job = {.target = target,

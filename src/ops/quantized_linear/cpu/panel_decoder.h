@@ -23,6 +23,7 @@ class PanelDecoder {
 
   const WeightReader& reader_;
   DType dtype_;
+  MxWidener mx_widener_;
   int64_t table_size_;  // Groups for each slot.
   PerWorker<std::byte> scratch_;
   PerWorker<SpanWeights> tables_;

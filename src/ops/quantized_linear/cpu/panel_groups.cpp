@@ -22,26 +22,35 @@ TILEWRIGHT_INLINE F32 value_of(U32 bits) {
 
 }  // namespace
 
-template <class Bits>
-TILEWRIGHT_INLINE auto PanelTable::load_bits(int64_t group, int part, Spread spread) const {
-  const std::byte* const first = first_ + group * table_->group_stride;
-  if (part == 0) prefetch(first + ahead_);
-  const auto at = [&](int64_t offset) { return *reinterpret_cast<const Bits*>(first + offset); };
-  if (spread == Spread::kShared) return U32{} + at(0);
-  if (spread == Spread::kScattered)
-    return make_words([&](int lane) { return at(offsets_[part * kLanes + lane]); });
-  const std::byte* const own = first + part * kLanes * sizeof(Bits);
-  if constexpr (sizeof(Bits) == 1) return load_bytes_as_words(own);
-  if constexpr (sizeof(Bits) == 2) return U32(zero_extend(load_halves(own, Full{})));
-  return load_quads(own);
+template <class Bits, class Take>
+TILEWRIGHT_INLINE void PanelTable::load_bits(Range groups, Spread spread, const Take& take) const {
+  // Locals, which the stores of `take` cannot alias.
+  const int64_t stride = table_->group_stride;
+  const int64_t ahead = ahead_;
+  const std::byte* first = first_ + groups.begin * stride;
+  const auto bits_of_part = [&](int part) {
+    const auto at = [&](int64_t offset) { return *reinterpret_cast<const Bits*>(first + offset); };
+    if (spread == Spread::kShared) return U32{} + at(0);
+    if (spread == Spread::kScattered)
+      return make_words([&](int lane) { return at(offsets_[part * kLanes + lane]); });
+    const std::byte* const own = first + part * kLanes * sizeof(Bits);
+    if constexpr (sizeof(Bits) == 1) return load_bytes_as_words(own);
+    if constexpr (sizeof(Bits) == 2) return U32(zero_extend(load_halves(own, Full{})));
+    return load_quads(own);
+  };
+  for (int64_t index = 0; index < groups.size(); ++index, first += stride) {
+    prefetch(first + ahead);
+    for (int part = 0; part < kPanelParts; ++part) take(index, part, bits_of_part(part));
+  }
 }
 
 template <class T, PanelTable::Spread kSpread>
-void PanelTable::load_as(const PanelTable& self, float* target, int64_t group, float factor) {
-  for (int part = 0; part < kPanelParts; ++part) {
-    store(target + part * kLanes,
-          value_of<T>(self.load_bits<BitsOf<T>>(group, part, kSpread)) * factor);
-  }
+[[gnu::flatten]] void PanelTable::load_as(const PanelTable& self, float* target, Range groups,
+                                          float factor) {
+  constexpr int64_t kStride = sizeof(SpanWeights) / sizeof(float);
+  self.load_bits<BitsOf<T>>(groups, kSpread, [&](int64_t index, int part, U32 bits) {
+    store(target + index * kStride + part * kLanes, value_of<T>(bits) * factor);
+  });
 }
 
 void PanelTable::open(const GroupTable& table, int64_t panel, int64_t next_panel,
@@ -78,24 +87,23 @@ void PanelTable::open(const GroupTable& table, int64_t panel, int64_t next_panel
   }
 }
 
-void PanelTable::load_zeros(float* target, int64_t group, float term) const {
+[[gnu::flatten]] void PanelTable::load_zeros(SpanWeights* target, Range groups, float term) const {
+  const auto put = [&](int64_t index, int part, U32 zeros) {
+    store(target[index].zero + part * kLanes, QuadLanes::to_float(zeros) + term);
+  };
   const int bits = table_->bits;
-  for (int part = 0; part < kPanelParts; ++part) {
-    U32 zeros;
-    if (bits == 0) {
-      zeros = load_bits<std::uint8_t>(group, part, spread_);
-    } else if (32 % bits == 0) {
-      zeros = load_bits<std::uint32_t>(group, part, Spread::kScattered) >>
-                  load_quads(shifts_ + part * kLanes) &
-              ((1U << bits) - 1);
-    } else {  // A field may go on in the next word.
-      zeros = make_words([&](int lane) {
-        const int own = part * kLanes + lane;
-        return table_->field({first_ - table_->data + offsets_[own], shifts_[own]}, group);
-      });
+  if (bits == 0) return load_bits<std::uint8_t>(groups, spread_, put);
+  load_bits<std::uint32_t>(groups, Spread::kScattered, [&](int64_t index, int part, U32 words) {
+    if (32 % bits == 0) {
+      return put(index, part, words >> load_quads(shifts_ + part * kLanes) & ((1U << bits) - 1));
     }
-    store(target + part * kLanes, QuadLanes::to_float(zeros) + term);
-  }
+    // A field may go on in the next word.
+    put(index, part, make_words([&](int lane) {
+          const int own = part * kLanes + lane;
+          return table_->field({first_ - table_->data + offsets_[own], shifts_[own]},
+                               groups.begin + index);
+        }));
+  });
 }
 
 void PanelGroups::open(const WeightView& weight, int64_t panel, int64_t next_panel) {
@@ -105,28 +113,29 @@ void PanelGroups::open(const WeightView& weight, int64_t panel, int64_t next_pan
   if (weight.offsets) offsets_.open(weight.offsets, panel, next_panel, weight.channels);
 }
 
-void PanelGroups::load(SpanWeights& target, int64_t group) const {
+void PanelGroups::load(SpanWeights* target, Range groups) const {
   if (weight_->scales) {
-    scales_.load_values(target.scale, group, weight_->unit);
+    scales_.load_values(target->scale, groups, weight_->unit);
   } else {
-    fill(target.scale, kPanelWidth, weight_->unit);
+    for (int64_t i = 0; i < groups.size(); ++i) fill(target[i].scale, kPanelWidth, weight_->unit);
   }
-  if (weight_->zeros) zeros_.load_zeros(target.zero, group, static_cast<float>(weight_->zero));
-  if (weight_->offsets) offsets_.load_values(target.offset, group);
+  if (weight_->zeros) zeros_.load_zeros(target, groups, static_cast<float>(weight_->zero));
+  if (weight_->offsets) offsets_.load_values(target->offset, groups);
 }
 
-[[gnu::flatten]] void PanelGroups::load_spans(SpanWeights* target, Range inputs, int64_t span,
-                                              int64_t group_size) const {
+void PanelGroups::load_spans(SpanWeights* target, Range inputs, int64_t span,
+                             int64_t group_size) const {
   int64_t group = inputs.begin / group_size;
+  if (span == group_size) return load(target, {group, ceil_div(inputs.end, span)});
   for (int64_t input = inputs.begin; input < inputs.end; input += span) {
     if (input == (group + 1) * group_size) ++group;
-    load(*target++, group);
+    load(target++, {group, group + 1});
   }
 }
 
 void PanelGroups::load_factors(float* target, float factor, bool by_channel) const {
   if (by_channel) factor *= weight_->unit;
-  by_channel && weight_->scales ? scales_.load_values(target, 0, factor)
+  by_channel && weight_->scales ? scales_.load_values(target, {0, 1}, factor)
                                 : fill(target, kPanelWidth, factor);
 }
 

@@ -11,27 +11,28 @@ class PanelTable {
  public:
   void open(const GroupTable& table, int64_t panel, int64_t next_panel, int64_t channels);
 
-  /// Scales or offsets, times `factor`.
-  void load_values(float* target, int64_t group, float factor = 1.0F) const {
-    load_(*this, target, group, factor);
+  /// Scales or offsets, times `factor`. Each group's lie a `SpanWeights` after the last's.
+  void load_values(float* target, Range groups, float factor = 1.0F) const {
+    load_(*this, target, groups, factor);
   }
   /// Zeros, plus `term`.
-  void load_zeros(float* target, int64_t group, float term) const;
+  void load_zeros(SpanWeights* target, Range groups, float term) const;
 
  private:
   enum class Spread : std::uint8_t { kConsecutive, kShared, kScattered };
 
   template <class T, Spread kSpread>
-  static void load_as(const PanelTable& self, float* target, int64_t group, float factor);
+  static void load_as(const PanelTable& self, float* target, Range groups, float factor);
 
-  template <class Bits>
-  [[nodiscard]] auto load_bits(int64_t group, int part, Spread spread) const;
+  /// Calls `take(index, part, bits)` for each vector of each group.
+  template <class Bits, class Take>
+  void load_bits(Range groups, Spread spread, const Take& take) const;
 
   const GroupTable* table_;
   const std::byte* first_;
   int64_t ahead_;  // From `first_` to the values of the next panel, which are prefetched.
   Spread spread_;
-  void (*load_)(const PanelTable& self, float* target, int64_t group, float factor);
+  void (*load_)(const PanelTable& self, float* target, Range groups, float factor);
   int64_t offsets_[kPanelWidth];  // From `first_`, if scattered.
   std::uint32_t shifts_[kPanelWidth];
 };
@@ -41,8 +42,9 @@ class PanelGroups {
   /// Not a constructor: a task has room for many of these, and setting them all would show.
   void open(const WeightView& weight, int64_t panel, int64_t next_panel);
 
-  /// Sets the scale, which includes the weight's `unit`, and the zero and offset if it has those.
-  void load(SpanWeights& target, int64_t group) const;
+  /// Sets each group's scale, which includes the weight's `unit`, and the zero and offset if it has
+  /// those.
+  void load(SpanWeights* target, Range groups) const;
 
   /// The same for each `span` of `inputs`. `span` divides `group_size`.
   void load_spans(SpanWeights* target, Range inputs, int64_t span, int64_t group_size) const;

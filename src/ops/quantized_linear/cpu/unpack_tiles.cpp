@@ -178,7 +178,7 @@ template <WeightFormat kFormat, int kBits>
     if (strip == next_group_strip) {
       const int64_t size = job.weight.qqq_group_size;
       const int64_t group = (job.inputs.begin + strip * kStripInputs) / size;
-      table.load_values(scales, group);
+      table.load_values(scales, {group, group + 1});
       next_group_strip = ((group + 1) * size - job.inputs.begin) / kStripInputs;
     }
     const auto expanded = [&]<int kByte>() {

@@ -80,6 +80,13 @@ Quads WeightReader::packed_quads() const {
   return weight_.code == kUInt4 ? Quads::kNibbles : quads_;
 }
 
+MxWidener WeightReader::mx_widener(DType left) const {
+  const bool is_mx = is_packed() && weight_.code == kE2M1 &&
+                     weight_.scales.dtype == DType::kUInt8 && group_size_ == kMxGroupSize &&
+                     !weight_.groups;
+  return is_mx ? select_mx_widener(left) : nullptr;
+}
+
 bool WeightReader::is_in_rows() const {
   if (weight_.format == kPacked) return !holds_panels(kPacked, weight_.codes);
   return weight_.format == kRows || weight_.format == kAqlm;
@@ -102,14 +109,17 @@ Prefetcher WeightReader::ahead_of(const OpenPanel& panel, Range inputs) const {
                       .step = kCacheLine};
   };
   if (is_in_rows())
-    return in_rectangle(codes.row(panel.next * kPanelWidth), codes.width, bytes_of(inputs.begin));
+    return in_rectangle(codes.row(panel.next * kPanelWidth) + panel.next_offset, codes.width,
+                        bytes_of(inputs.begin));
 
   const bool goes_on = inputs.end < weight_.depth;
   const int64_t index = goes_on ? panel.index : panel.next;
   const int64_t input = goes_on ? inputs.end : 0;
+  const int64_t offset = goes_on ? 0 : panel.next_offset;
   if (is_packed() || weight_.format == kWna16) {
-    return {.address = codes.row(is_packed() ? index * kPanelWidth : index) + bytes_of(input),
-            .step = kCacheLine};
+    return {
+        .address = codes.row(is_packed() ? index * kPanelWidth : index) + bytes_of(input) + offset,
+        .step = kCacheLine};
   }
   // Each of the neighbours takes its share of the rows that they will read next.
   const int64_t own = panel.index - panel.neighbours.begin;
@@ -117,7 +127,7 @@ Prefetcher WeightReader::ahead_of(const OpenPanel& panel, Range inputs) const {
                                 std::max<int64_t>(index - own, 0) * kPanelWidth,
                                 weight_.format == kMarlinSparse ? input / 2 : input);
   return in_rectangle(
-      codes.row(corner.row) + corner.bit / 8,
+      codes.row(corner.row) + corner.bit / 8 + offset,
       ceil_div(codes.width * kPanelWidth * panel.neighbours.size(), weight_.channels),
       own * bytes_of(inputs.size()));
 }

@@ -17,13 +17,16 @@ constexpr bool holds_panels(WeightFormat format, const ByteRows& codes) {
 /// A panel that a worker goes through, from its first input to its last.
 struct OpenPanel {
   int64_t index;
-  int64_t next;      ///< The panel that will take its place.
-  Range neighbours;  ///< The consecutive panels, this one included, that are read side by side.
+  int64_t next;         ///< The panel that will take its place.
+  int64_t next_offset;  ///< The bytes to the codes of that panel's matrix.
+  Range neighbours;     ///< The consecutive panels, this one included, that are read side by side.
   PanelGroups groups;
 
-  void open(const WeightView& weight, int64_t own, int64_t following, Range together) {
+  void open(const WeightView& weight, int64_t own, int64_t following, Range together,
+            int64_t offset = 0) {
     index = own;
     next = following;
+    next_offset = offset;
     neighbours = together;
     groups.open(weight, own, following);
   }
@@ -56,6 +59,9 @@ class WeightReader {
   [[nodiscard]] bool scales_after_sum() const { return !weight_.is_grouped() && !weight_.offsets; }
   /// How many panels a task should read side by side, for whole cache lines and long runs of them.
   [[nodiscard]] int64_t panels_together() const;
+
+  /// Null, unless this is packed MXFP4 and the active level multiplies `left` as bf16.
+  [[nodiscard]] MxWidener mx_widener(DType left) const;
 
   /// Whether a panel's codes lie in 16 rows.
   [[nodiscard]] bool is_in_rows() const;
