@@ -19,6 +19,18 @@ struct Nvfp4Options {
   std::int64_t first_scale_row = 0;  ///< Token 0's. Other tokens' scales are left alone.
 };
 
+/// Block sparsity. The query at position p of head h, which reads cache head g, sees key j only if
+/// j / block > p / block - local_blocks, or if `vertical_stride` divides
+/// j / block + first_phase + h · head_phase + g · kv_head_phase.
+struct BlockPattern {
+  std::int64_t block = 0;  ///< 0 is off.
+  std::int64_t local_blocks = 0;
+  std::int64_t vertical_stride = 1;
+  std::int64_t first_phase = 0;
+  std::int64_t head_phase = 0;
+  std::int64_t kv_head_phase = 0;
+};
+
 struct AttentionOptions {
   CacheOptions cache;
   std::optional<float> scale;  ///< Absent is 1 / √head_size.
@@ -39,6 +51,8 @@ struct AttentionOptions {
   float out_scale = 1.0F;   ///< Multiplies the result.
   Tensor out_scale_factor;  ///< The same for `out_scale`.
   Nvfp4Options nvfp4;
+  Tensor head_mapping;  ///< `[heads]`: the cache head of each. Without it, neighbours share one.
+  BlockPattern pattern;
 };
 
 /// Attention over a paged cache, for any mix of prefill and decode requests.
@@ -50,6 +64,8 @@ struct AttentionOptions {
 /// slope · (j - p). A query that sees no key gives zeros.
 ///
 /// Without `query_starts`, requests own equal shares of the queries.
+///
+/// For latent attention (MLA), `value_cache` is a view of the first columns of `key_cache`.
 ///
 /// query and out may be fp8. With `nvfp4.block_scales`, out is uint8 and half as wide.
 TILEWRIGHT_API void paged_attention(const Tensor& out, const Tensor& query, const Tensor& key_cache,

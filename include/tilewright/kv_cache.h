@@ -11,6 +11,10 @@ namespace tilewright {
 ///
 /// With `Layout::kRows` the first three strides are free, so an NHD cache is a transposed view.
 /// With `Layout::kPacked` the last two dimensions are contiguous, and their order is private.
+///
+/// Keys of five dimensions mean vLLM's classic caches, which are contiguous within a head:
+/// `[pages, kv_heads, head_size / x, page_size, x]`, where x elements are 16 bytes, and values
+/// `[pages, kv_heads, head_size, page_size]`.
 struct CacheOptions {
   Layout layout = Layout::kRows;
   float key_scale = 1.0F;  ///< An fp8 cache stores value / scale. Other caches need a scale of 1.

@@ -15,3 +15,4 @@
 #include "tilewright/routing.h"
 #include "tilewright/runtime.h"
 #include "tilewright/sampling.h"
+#include "tilewright/sparse_attention.h"

@@ -5,7 +5,7 @@ or `TypeError` before anything is written.
 """
 
 from tilewright.ops._activation import activate
-from tilewright.ops._attention import paged_attention
+from tilewright.ops._attention import paged_attention, sparse_attention
 from tilewright.ops._experts import mix_experts
 from tilewright.ops._gather import gather_columns
 from tilewright.ops._grouped_linear import add_lora, grouped_linear
@@ -79,6 +79,7 @@ __all__ = [
     "route_tokens",
     "sample",
     "sort_routes",
+    "sparse_attention",
     "store_latent",
     "unsort_routes",
     "write_kv_cache",

@@ -23,6 +23,10 @@ def write_kv_cache(
 
     With `layout="rows"` the first three strides are free, so an NHD cache is a transposed view.
     `"packed"` is faster to read; its last two dimensions are contiguous, in a private order.
+
+    Keys of five dimensions mean vLLM's classic caches, which are contiguous within a head:
+    `[pages, kv_heads, head_size / x, page_size, x]`, where x elements are 16 bytes, and values
+    `[pages, kv_heads, head_size, page_size]`.
     """
 
 

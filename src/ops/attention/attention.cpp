@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ops/attention/checks.h"
 #include "ops/attention/params.h"
 #include "ops/launch.h"
 
@@ -85,6 +86,33 @@ BlockScales check_output(Checks& checks, const Tensor& out, const Tensor& query,
           .global_scale = options.global_scale};
 }
 
+void check_pattern(const Checks& checks, const BlockPattern& pattern) {
+  const auto check = [&](const char* name, int64_t value, int64_t least) {
+    if (value < least || value > PagedAttentionParams::kLargestPatternTerm) {
+      checks.fail(name, text("be ", least, " to 2^30"), text(value));
+    }
+    checks.require(pattern.block > 0 || value == least, name, "come with a `pattern_block`", value);
+  };
+  check("pattern_block", pattern.block, 0);
+  check("local_blocks", pattern.local_blocks, 0);
+  check("vertical_stride", pattern.vertical_stride, 1);
+  check("first_phase", pattern.first_phase, 0);
+  check("head_phase", pattern.head_phase, 0);
+  check("kv_head_phase", pattern.kv_head_phase, 0);
+}
+
+// The usual mapping lets the heads that share a cache head share one pass over it too.
+void drop_even_mapping(PagedAttentionParams& params) {
+  const int64_t heads = params.head_mapping.count();
+  if (heads == 0 || heads % params.keys.heads != 0) return;
+  const int64_t group = heads / params.keys.heads;
+  for (int64_t head = 0; head < heads; ++head) {
+    if (params.head_mapping[head] != head / group) return;
+  }
+  params.head_mapping = {};
+  params.group_size = group;
+}
+
 }  // namespace
 
 void paged_attention(const Tensor& out, const Tensor& query, const Tensor& key_cache,
@@ -94,24 +122,21 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& key_c
   Checks checks(PagedAttentionParams::kName);
   const Argument queries = checks.input("query", query).floating_or_float8();
   const Argument keys = checks.input("key_cache", key_cache);
-  check_caches(checks, keys, checks.input("value_cache", value_cache), key_cache, options.cache);
-  queries.shape({kAnySize, kAnySize, key_cache.size(3)}).dense();
+  const CachePair caches = check_caches(checks, keys, checks.input("value_cache", value_cache),
+                                        key_cache, value_cache, options.cache);
+  queries.shape({kAnySize, kAnySize, caches.keys.width}).dense();
   const int64_t tokens = query.size(0);
   const int64_t heads = query.size(1);
-  if (heads % key_cache.size(1) != 0) {
+  checks.optional_input("head_mapping", options.head_mapping).integer().shape({heads});
+  if (!options.head_mapping && heads % key_cache.size(1) != 0) {
     checks.fail("query", text("have a multiple of the cache's ", key_cache.size(1), " heads"),
                 text(heads));
   }
   const BlockScales block_scales =
-      check_output(checks, out, query, value_cache.size(3), options.nvfp4);
+      check_output(checks, out, query, caches.values.width, options.nvfp4);
   checks.input("key_counts", key_counts).integer().shape({kAnySize});
   const int64_t requests = key_counts.size(0);
-  checks.optional_input("query_starts", query_starts).integer().shape({requests + 1});
-  const int64_t tokens_each = requests > 0 ? tokens / requests : 0;
-  if (!query_starts && tokens_each * requests != tokens) {
-    checks.fail("query", text("have the same number of tokens for each of ", requests, " requests"),
-                text(tokens));
-  }
+  const int64_t tokens_each = check_query_starts(checks, query_starts, requests, tokens);
   check_page_table(checks, page_table, options.page_starts, requests);
   check_factor(checks, "scale_factor", options.scale_factor);
   check_factor(checks, "out_scale_factor", options.out_scale_factor);
@@ -119,12 +144,9 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& key_c
       .dtype({DType::kBool, DType::kInt32, DType::kInt64})
       .shape({requests});
   checks.optional_input("alibi_slopes", options.alibi_slopes).floating().shape({heads});
-  checks.optional_input("sinks", options.sinks).floating().shape({heads});
-  checks.optional_output("log_sum_exp", options.log_sum_exp)
-      .dtype(DType::kFloat32)
-      .shape({tokens, heads});
-  const float scale = options.scale.value_or(1.0F / std::sqrt(static_cast<float>(query.size(2))));
-  checks.require(std::isfinite(scale), "scale", "be finite", scale);
+  const float scale = check_softmax(checks, query, query.size(2), options.scale, options.sinks,
+                                    options.log_sum_exp);
+  check_pattern(checks, options.pattern);
   checks.require(std::isfinite(options.out_scale), "out_scale", "be finite", options.out_scale);
   checks.require(options.window >= 0, "window", "be 0 or more", options.window);
   checks.require(options.soft_cap == 0 || (options.soft_cap > 0 && std::isnormal(options.soft_cap)),
@@ -133,36 +155,39 @@ void paged_attention(const Tensor& out, const Tensor& query, const Tensor& key_c
 
   constexpr int64_t kNoWindow = PagedAttentionParams::kNoWindow;
   const int64_t window = options.window == 0 ? kNoWindow : std::min(options.window, kNoWindow);
-  const PagedAttentionParams params{
-      .out = HeadRows(out),
-      .query = HeadRows(query),
-      .log_sum_exp = HeadRows(options.log_sum_exp),
-      .keys = PagedCache(key_cache, options.cache.layout, options.cache.key_scale),
-      .values = PagedCache(value_cache, options.cache.layout, options.cache.value_scale),
-      .page_table = IntegerTable(page_table),
-      .page_starts = Integers(options.page_starts),
-      .query_starts = Integers(query_starts),
-      .key_counts = Integers(key_counts),
-      .causal_flags = Integers(options.causal_flags),
-      .alibi_slopes = Floats(options.alibi_slopes),
-      .sinks = Floats(options.sinks),
-      .scale_factor = Floats(options.scale_factor),
-      .out_scale_factor = Floats(options.out_scale_factor),
-      .block_scales = block_scales,
-      .token_count = tokens,
-      .group_size = heads / key_cache.size(1),
-      .tokens_each = tokens_each,
-      .behind = window,
-      .ahead = options.window_behind_only ? kNoWindow : window,
-      .scale = scale,
-      .out_scale = options.out_scale,
-      .soft_cap = options.soft_cap,
-      .causal = options.causal,
-      .base2_log = options.base2_log};
+  PagedAttentionParams params{.out = HeadRows(out),
+                              .query = HeadRows(query),
+                              .log_sum_exp = HeadRows(options.log_sum_exp),
+                              .keys = caches.keys,
+                              .values = caches.values,
+                              .page_table = IntegerTable(page_table),
+                              .page_starts = Integers(options.page_starts),
+                              .query_starts = Integers(query_starts),
+                              .key_counts = Integers(key_counts),
+                              .causal_flags = Integers(options.causal_flags),
+                              .head_mapping = Integers(options.head_mapping),
+                              .alibi_slopes = Floats(options.alibi_slopes),
+                              .sinks = Floats(options.sinks),
+                              .scale_factor = Floats(options.scale_factor),
+                              .out_scale_factor = Floats(options.out_scale_factor),
+                              .block_scales = block_scales,
+                              .pattern = options.pattern,
+                              .token_count = tokens,
+                              .group_size = options.head_mapping ? 1 : heads / key_cache.size(1),
+                              .tokens_each = tokens_each,
+                              .behind = window,
+                              .ahead = options.window_behind_only ? kNoWindow : window,
+                              .scale = scale,
+                              .out_scale = options.out_scale,
+                              .soft_cap = options.soft_cap,
+                              .causal = options.causal,
+                              .base2_log = options.base2_log};
   if (device.kind == DeviceKind::kCpu) {
     checks.ascending("query_starts", params.query_starts, tokens);
     checks.ascending("page_starts", params.page_starts, params.page_table.columns());
     check_pages(checks, params);
+    checks.within("head_mapping", params.head_mapping, caches.keys.heads);
+    drop_even_mapping(params);
   }
   if (tokens * heads * requests > 0) launch(device, params);
 }

@@ -5,6 +5,7 @@
 #include "formats/floats.h"
 #include "formats/nvfp4.h"
 #include "ops/kv_cache/params.h"
+#include "tilewright/attention.h"
 
 namespace tilewright {
 
@@ -37,6 +38,7 @@ using Request = RequestOf<int64_t>;
 struct PagedAttentionParams {
   static constexpr const char* kName = "paged_attention";
   static constexpr int64_t kNoWindow = int64_t{1} << 60;
+  static constexpr int64_t kLargestPatternTerm = int64_t{1} << 30;
 
   HeadRows out;
   HeadRows query;
@@ -48,21 +50,55 @@ struct PagedAttentionParams {
   Integers query_starts;
   Integers key_counts;
   Integers causal_flags;
+  Integers head_mapping;  ///< With it, each query head is a group of its own.
   Floats alibi_slopes;
   Floats sinks;
   Floats scale_factor;
   Floats out_scale_factor;
   BlockScales block_scales;  ///< Present if `out` is NVFP4.
+  BlockPattern pattern;
   int64_t token_count;
-  int64_t group_size;   ///< Query heads for each cache head.
+  int64_t group_size;   ///< Consecutive query heads that read one cache head.
   int64_t tokens_each;  ///< For each request, if there are no `query_starts`.
-  int64_t behind;
-  int64_t ahead;  ///< For requests that are not causal.
+  int64_t behind = kNoWindow;
+  int64_t ahead = kNoWindow;  ///< For requests that are not causal.
   float scale;
-  float out_scale;
+  float out_scale = 1.0F;
   float soft_cap;
   bool causal;
   bool base2_log;
+
+  /// Whether a token's value is the first channels of its key, so that one read serves for both.
+  [[nodiscard]] TILEWRIGHT_INLINE bool values_in_keys() const {
+    return values.pages.data == keys.pages.data && values.width <= keys.width &&
+           keys.layout == Layout::kRows && !keys.is_classic() &&
+           (keys.page_count == 1 || values.pages.token_stride == keys.pages.token_stride) &&
+           (keys.heads == 1 || values.pages.head_stride == keys.pages.head_stride) &&
+           (keys.page_size == 1 || values.row_stride == keys.row_stride);
+  }
+
+  [[nodiscard]] TILEWRIGHT_INLINE int64_t group_count() const {
+    return head_mapping ? head_mapping.count() : keys.heads;
+  }
+
+  /// A GPU must check that the cache has this head.
+  [[nodiscard]] TILEWRIGHT_INLINE int64_t cache_head_of(int64_t group) const {
+    return head_mapping ? head_mapping[group] : group;
+  }
+
+  /// Where a head's vertical stripes fall in `pattern`.
+  [[nodiscard]] TILEWRIGHT_INLINE int64_t phase_of(int64_t head, int64_t cache_head) const {
+    return (pattern.first_phase + head * pattern.head_phase + cache_head * pattern.kv_head_phase) %
+           pattern.vertical_stride;
+  }
+
+  /// Whether `pattern` shows a block of keys to a query in `query_block`. A query before the first
+  /// key is in block 0.
+  template <class Index>
+  [[nodiscard]] TILEWRIGHT_INLINE bool shows(Index block, Index query_block, Index phase) const {
+    return block > query_block - static_cast<Index>(pattern.local_blocks) ||
+           (block + phase) % static_cast<Index>(pattern.vertical_stride) == 0;
+  }
 
   /// What multiplies the product of a query and a stored key.
   [[nodiscard]] TILEWRIGHT_INLINE float logit_scale() const {

@@ -37,41 +37,62 @@ void check_slot_range(const Checks& checks, const MapSlotsParams& params) {
   }
 }
 
+CachePair check_rows(const Argument& keys, const Argument& values, const Tensor& key_cache,
+                     const Tensor& value_cache, const CacheOptions& options) {
+  const int dense_dims = options.layout == Layout::kPacked ? 2 : 1;
+  keys.shape({kAnySize, kAnySize, kAnySize, kAnySize}).dense(dense_dims);
+  values.shape({key_cache.size(0), key_cache.size(1), key_cache.size(2), kAnySize})
+      .dense(dense_dims);
+  return {PagedCache(key_cache, options.layout, options.key_scale),
+          PagedCache(value_cache, options.layout, options.value_scale)};
+}
+
+CachePair check_classic(const Argument& keys, const Argument& values, const Tensor& key_cache,
+                        const Tensor& value_cache, const CacheOptions& options) {
+  const int64_t chunk = PagedCache::kClassicChunkBytes / size_of(key_cache.dtype);
+  keys.shape({kAnySize, kAnySize, kAnySize, kAnySize, chunk}).dense(3);
+  values.shape({key_cache.size(0), key_cache.size(1), kAnySize, key_cache.size(3)}).dense(2);
+  return {PagedCache::classic(key_cache, options.key_scale),
+          PagedCache::classic(value_cache, options.value_scale)};
+}
+
 }  // namespace
 
-void check_caches(const Checks& checks, const Argument& keys, const Argument& values,
-                  const Tensor& key_cache, const CacheOptions& options) {
-  const int dense_dims = options.layout == Layout::kPacked ? 2 : 1;
-  keys.floating_or_float8().shape({kAnySize, kAnySize, kAnySize, kAnySize}).dense(dense_dims);
-  values.dtype(key_cache.dtype)
-      .shape({key_cache.size(0), key_cache.size(1), key_cache.size(2), kAnySize})
-      .dense(dense_dims);
-  if (key_cache.size(1) == 0 || key_cache.size(2) == 0 || key_cache.size(3) == 0) {
+CachePair check_caches(const Checks& checks, const Argument& keys, const Argument& values,
+                       const Tensor& key_cache, const Tensor& value_cache,
+                       const CacheOptions& options) {
+  keys.floating_or_float8();
+  values.dtype(key_cache.dtype);
+  const bool classic = key_cache.rank == 5 && options.layout == Layout::kRows;
+  const CachePair caches =
+      (classic ? check_classic : check_rows)(keys, values, key_cache, value_cache, options);
+  if (caches.keys.heads == 0 || caches.keys.page_size == 0 || caches.keys.width == 0) {
     checks.fail("key_cache", "have at least one head, slot and channel", shape_text(key_cache));
   }
   check_scale(checks, "key_scale", options.key_scale, key_cache.dtype);
   check_scale(checks, "value_scale", options.value_scale, key_cache.dtype);
+  return caches;
 }
 
 void write_kv_cache(const Tensor& key_cache, const Tensor& value_cache, const Tensor& key,
                     const Tensor& value, const Tensor& slots, const CacheOptions& options) {
   Checks checks(WriteKvCacheParams::kName);
   const Argument keys = checks.output("key_cache", key_cache);
-  check_caches(checks, keys, checks.output("value_cache", value_cache), key_cache, options);
+  const CachePair caches = check_caches(checks, keys, checks.output("value_cache", value_cache),
+                                        key_cache, value_cache, options);
   const int64_t heads = key_cache.size(1);
-  checks.input("key", key).floating().shape({kAnySize, heads, key_cache.size(3)}).dense();
+  checks.input("key", key).floating().shape({kAnySize, heads, caches.keys.width}).dense();
   const int64_t tokens = key.size(0);
-  checks.input("value", value).dtype(key.dtype).shape({tokens, heads, value_cache.size(3)}).dense();
+  checks.input("value", value).dtype(key.dtype).shape({tokens, heads, caches.values.width}).dense();
   checks.input("slots", slots).integer().shape({tokens});
   const Device device = checks.finish();
-  const WriteKvCacheParams params{
-      .key_cache = PagedCache(key_cache, options.layout, options.key_scale),
-      .value_cache = PagedCache(value_cache, options.layout, options.value_scale),
-      .key = HeadRows(key),
-      .value = HeadRows(value),
-      .slots = Integers(slots)};
+  const WriteKvCacheParams params{.key_cache = caches.keys,
+                                  .value_cache = caches.values,
+                                  .key = HeadRows(key),
+                                  .value = HeadRows(value),
+                                  .slots = Integers(slots)};
   if (device.kind == DeviceKind::kCpu) {
-    checks.below("slots", slots, key_cache.size(0) * key_cache.size(2));
+    checks.below("slots", slots, caches.keys.page_count * caches.keys.page_size);
   }
   if (tokens > 0) launch(device, params);
 }

@@ -32,6 +32,9 @@ struct HeadRows {
 
 /// A key cache or a value cache.
 struct PagedCache {
+  static constexpr int64_t kClassicChunkBytes = 16;
+
+  PagedCache() = default;
   PagedCache(const Tensor& tensor, Layout layout, float scale)
       : pages(tensor),
         layout(layout),
@@ -43,6 +46,18 @@ struct PagedCache {
         row_bytes(width * size_of(tensor.dtype)),
         row_stride(tensor.stride(2) * size_of(tensor.dtype)) {}
 
+  /// `[pages, heads, width / chunk, page_size, chunk]`, or for values `[pages, heads, width,
+  /// page_size]`.
+  static PagedCache classic(const Tensor& tensor, float scale) {
+    PagedCache cache(tensor, Layout::kRows, scale);
+    cache.chunk = tensor.rank == 5 ? tensor.size(4) : 1;
+    cache.page_size = tensor.size(3);
+    cache.width = tensor.size(2) * cache.chunk;
+    cache.row_bytes = cache.row_stride = cache.width * size_of(tensor.dtype);
+    return cache;
+  }
+
+  [[nodiscard]] TILEWRIGHT_INLINE bool is_classic() const { return chunk > 0; }
   [[nodiscard]] TILEWRIGHT_INLINE DType dtype() const { return pages.dtype; }
 
   /// Where a token's row is, or would be if the page were row-major.
@@ -50,20 +65,36 @@ struct PagedCache {
     return pages.at(page, head) + offset * row_stride;
   }
 
+  /// Where one channel of a token is, unless the layout is packed.
+  [[nodiscard]] TILEWRIGHT_INLINE std::byte* element(int64_t page, int64_t head, int64_t offset,
+                                                     int64_t channel) const {
+    if (!is_classic()) return row(page, head, offset) + channel * size_of(dtype());
+    const int64_t inside = channel & (chunk - 1);
+    return pages.at(page, head) +
+           ((channel - inside) * page_size + offset * chunk + inside) * size_of(dtype());
+  }
+
   HeadRows pages;
-  Layout layout;
-  float scale;
-  int64_t page_count;
-  int64_t heads;
-  int64_t page_size;
-  int64_t width;
-  int64_t row_bytes;
-  int64_t row_stride;  ///< In bytes.
+  Layout layout = Layout::kRows;
+  float scale = 1.0F;
+  int64_t page_count = 0;
+  int64_t heads = 0;
+  int64_t page_size = 0;
+  int64_t width = 0;
+  int64_t row_bytes = 0;
+  int64_t row_stride = 0;  ///< In bytes.
+  int64_t chunk = 0;       ///< In a classic page, how many channels of a token lie together.
+};
+
+struct CachePair {
+  PagedCache keys;
+  PagedCache values;
 };
 
 /// Checks two caches, which the caller has declared as `keys` and `values`.
-void check_caches(const Checks& checks, const Argument& keys, const Argument& values,
-                  const Tensor& key_cache, const CacheOptions& options);
+CachePair check_caches(const Checks& checks, const Argument& keys, const Argument& values,
+                       const Tensor& key_cache, const Tensor& value_cache,
+                       const CacheOptions& options);
 
 struct WriteKvCacheParams {
   static constexpr const char* kName = "write_kv_cache";

@@ -12,6 +12,8 @@
 #include "cpu/threads.h"
 #include "ops/attention/cpu/softmax.h"
 #include "ops/attention/cpu/tile_loader.h"
+#include "ops/attention/sparse_params.h"
+#include "tilewright/error.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
@@ -267,6 +269,11 @@ void run(const PagedAttentionParams& params) {
                  const FlushSubnormals flush;
                  TaskRunner(context, plan.tasks[task], worker).run();
                });
+}
+
+template <>
+void run(const SparseAttentionParams& /*params*/) {
+  throw Error("sparse_attention: there is no CPU kernel yet");
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL
