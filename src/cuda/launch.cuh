@@ -19,25 +19,19 @@ struct Grid {
   unsigned cluster_size = 0;  ///< For kernels that use clusters.
 };
 
-/// Lets the next kernel set itself up, once all blocks of this one have said so.
-TILEWRIGHT_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-
 /// Waits for the stream's earlier work. Every kernel calls it before it touches global memory.
 TILEWRIGHT_DEVICE void await_inputs() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  allow_next_kernel();
+  asm volatile("griddepcontrol.launch_dependents;");
 }
 
-/// Brings a kernel's parameters to the constant cache, for while it waits. Store the result. A miss
-/// stalls a warp, so `kShares` warps may each take a `share`.
-template <int kShares = 1, class Arguments>
-TILEWRIGHT_DEVICE unsigned touch_parameters(const Arguments& arguments, unsigned share = 0) {
-  constexpr unsigned kLines = ceil_div(sizeof(Arguments), kCacheLine);
+/// Brings a kernel's parameters to the constant cache, for while it waits. Store the result.
+template <class Arguments>
+TILEWRIGHT_DEVICE unsigned touch_parameters(const Arguments& arguments) {
   unsigned sum = 0;
 #pragma unroll
-  for (unsigned line = 0; line < kLines; line += kShares) {
-    sum += reinterpret_cast<const unsigned*>(
-        &arguments)[min(line + share, kLines - 1) * (kCacheLine / sizeof(unsigned))];
+  for (std::size_t byte = 0; byte < sizeof(Arguments); byte += kCacheLine) {
+    sum += reinterpret_cast<const unsigned*>(&arguments)[byte / sizeof(unsigned)];
   }
   return sum;
 }

@@ -61,4 +61,12 @@ TILEWRIGHT_DEVICE void store_matrices(uint4& row, uint4 matrices) {
                : "memory");
 }
 
+/// Stores their transposes.
+TILEWRIGHT_DEVICE void store_transposed(uint4& row, uint4 matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(&row)),
+               "r"(matrices.x), "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
+               : "memory");
+}
+
 }  // namespace tilewright::cuda

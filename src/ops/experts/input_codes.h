@@ -16,17 +16,20 @@ struct InputCodes {
 
   /// Makes `codes`, with `groups` `scales` for each row, the x of `product`. Returns what fills
   /// them.
-  Quantizer attach(QuantizedLinearParams& product, const Rows& codes, float* scales) const {
+  Quantizer attach(QuantizedLinearParams& product, const Rows& codes, float* scales,
+                   bool by_group = false) const {
+    const int64_t row_stride = by_group ? 1 : groups;
+    const int64_t group_stride = by_group ? codes.count() : 1;
     product.x = codes;
     product.x_scales = {.data = scales,
-                        .row_stride = groups,
-                        .group_stride = 1,
+                        .row_stride = row_stride,
+                        .group_stride = group_stride,
                         .group_size = groups > 1 ? group_size : 0};
     const auto [lowest, highest] = code_range(dtype);
     const int64_t size = size_of(DType::kFloat32);
     return {.out = {.rows = codes,
-                    .scales = {reinterpret_cast<std::byte*>(scales), groups * size, size,
-                               DType::kFloat32},
+                    .scales = {reinterpret_cast<std::byte*>(scales), row_stride * size,
+                               group_stride * size, DType::kFloat32},
                     .width = width,
                     .group_size = group_size,
                     .group_count = groups},

@@ -18,7 +18,7 @@ class Projection {
         form_(params, product.first.weight.depth),
         codes_{form_.dtype, form_.width} {
     product_.first.x = params.x;
-    if (quantizes_) form_.attach(product_.first, codes_.at(nullptr, 1), nullptr);
+    if (quantizes_) form_.attach(product_.first, codes_.at(nullptr, 1), nullptr, true);
   }
 
   /// The scratch for each row of its input, and for each row that it gathers from those.
@@ -33,7 +33,7 @@ class Projection {
     product_.first.x = x;
     if (!quantizes_) return;
     auto* const scales = reinterpret_cast<float*>(input + x.count() * codes_.row_bytes());
-    quantize({form_.attach(product_.first, codes_.at(input, x.count()), scales), x}, stream);
+    quantize({form_.attach(product_.first, codes_.at(input, x.count()), scales, true), x}, stream);
   }
 
   void run(const Rows& out, const Grouping& grouping, std::byte* copy, cudaStream_t stream) {

@@ -43,6 +43,8 @@ using Patch = SwizzledTile<kPartChannels, kSlabBytes>;
 inline constexpr int kChunkTokens = 16;
 template <class Sum>
 using SumChunk = Sum[kChunkTokens][kTileChannels + 4];
+/// Twice as many, once they have been rounded.
+using ResultChunk = std::uint16_t[2 * kChunkTokens][kTileChannels + 8];
 
 /// result = (sum · scale - token zero · loss) · token scale + bias, for each column of a chunk.
 template <int kTokens>
@@ -66,7 +68,6 @@ struct ProductShared {
   CursorRing<kMostSlots> stage_ring;
   CursorRing<2> terms_ring;
   StagedPart parts[kMostSlots][kTileParts];
-  unsigned touched[kProductThreads / kWarp];  ///< For `touch_parameters`.
 };
 
 /// Where a token's scale is in a row of `x_scales`: a lane finds four of its own in one vector.
@@ -121,9 +122,10 @@ struct ProductCall {
   int period;
   int reader;         ///< For a 16-bit x: an index into `DirectReaders`.
   bool is_read_once;  ///< The weight, which then need not stay in L2.
-  /// Whether results need only their terms and a residual of `out`'s dtype, and both have aligned,
-  /// evenly spaced rows.
-  bool is_plain;
+  /// Whether `out`, and any residual, have one dtype and aligned, evenly spaced rows.
+  bool has_plain_rows;
+  bool is_linear;     ///< Whether nothing but the residual follows the terms.
+  bool rounds_first;  ///< Whether results are linear 16-bit ones, with nothing to add or subtract.
   std::byte* plain_out;
   const std::byte* plain_residual;
   int out_stride;

@@ -27,20 +27,24 @@ class NibbleConverter {
     for (int i = 0; i < kRounds; ++i) {
       groups[i] = scaling_.group_of(part, input + (4 * i + fragment_pair()) % kPeriods * kPeriod);
     }
-    const auto scales = scaling_.scales(part, groups);
-    scales_ = encode<T>(scales);
+    scales_ = scaling_.rounded_scales<T>(part, groups);
     if constexpr (kHasZeros) {
       int zeros[2 * kRounds];
       scaling_.zeros<false>(part, groups, zeros);
-      auto offsets = scaling_.offsets(part, groups);
+      offsets_ = scaling_.has_offsets() ? encode<T>(scaling_.offsets(part, groups)) : Pairs{};
       // bf16 counts in ones only up to 256, so the offset takes what a zero has above 128.
 #pragma unroll
-      for (int i = 0; i < 2 * kRounds; ++i) {
-        const int kept = min(zeros[i], kMiddleCode);
-        offsets[i] = fmaf(static_cast<float>(kept - zeros[i]), scales[i], offsets[i]);
-        zeros_.words[i / 2] = i % 2 == 0 ? kAligner + kept : zeros_.words[i / 2] + (kept << 16);
+      for (int i = 0; i < kRounds; ++i) {
+        const unsigned both = zeros[2 * i] + (zeros[2 * i + 1] << 16);
+        const unsigned kept = kIsBFloat ? __vminu2(both, kMiddleCode * 0x10001) : both;
+        zeros_.words[i] = kAligner + kept;
+        if constexpr (kIsBFloat) {
+          const Pair rest =
+              __hsub2(bits_as<Pair>(unsigned{kAligner}), bits_as<Pair>(kAligner + both - kept));
+          offsets_.words[i] = bits_as<unsigned>(
+              __hfma2(rest, bits_as<Pair>(scales_.words[i]), bits_as<Pair>(offsets_.words[i])));
+        }
       }
-      offsets_ = encode<T>(offsets);
     }
   }
 

@@ -136,10 +136,11 @@ TILEWRIGHT_DEVICE void add_scaled(float* sums, const Partial& partial_at,
 /// The two channels of a part that a lane has in its fragments and sums.
 struct LaneChannels {
   int channels[2];
+  bool are_in_order = false;
 
   TILEWRIGHT_DEVICE static LaneChannels in_order(int warp) {
     const int first = warp * kWarpChannels + fragment_row();
-    return {{first, first + 8}};
+    return {{first, first + 8}, true};
   }
   TILEWRIGHT_DEVICE static LaneChannels side_by_side(int warp) {
     const int first = warp * kWarpChannels + 2 * fragment_row();

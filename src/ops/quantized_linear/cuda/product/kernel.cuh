@@ -49,9 +49,7 @@ __global__ void __launch_bounds__(kProductThreads, blocks_together(kTokens))
   constexpr bool kAlone = blocks_together(kTokens) == 1;
   __shared__ ProductShared own_shared;
   auto& shared = shared_at<ProductShared>(kept_address(&own_shared));
-  allow_next_kernel();  // A product can take longer to set up than a short one takes to run.
   const int warp = warp_index();
-  shared.touched[warp] = touch_parameters<kProductThreads / kWarp>(call, threadIdx.x / kWarp);
   const int sharers = call.schedule.sharers;
   if (warp == 0) shared.x_ring.initialize(1, sharers * kConsumerWarps);
   if (warp == 1) shared.stage_ring.initialize(kWarp, kConsumerWarps);

@@ -58,7 +58,8 @@ ProductMemory lay_out(const ProductCall& call, const Choice& choice, const Engin
   const int periods = call.x_scales.group_size > 0 ? kPieceInputs / call.period : 0;
   const int scale_bytes = periods * tokens * 4;
   const int all_terms = terms_slots(tokens) * terms_bytes(tokens);
-  const int chunk_bytes = sizeof(SumChunk<float>);
+  static_assert(sizeof(ResultChunk) >= sizeof(SumChunk<float>));
+  const int chunk_bytes = sizeof(ResultChunk);
   ProductMemory memory{
       .patches = weight.lookup_bytes, .periods = periods, .x_slots = 2, .stage_slots = 2};
   memory.x = memory.patches + (costs.needs_patches ? kTileParts * sizeof(Patch) : 0);
@@ -172,7 +173,8 @@ std::pair<ProductPlan, std::optional<ProductPlan>> plan_product(const ProductCal
   const int64_t in_waves =
       round_down(token_tiles * shape.channel_tiles.end, multiprocessor_count());
   const int64_t cut = round_down(in_waves / token_tiles, 2);  // Pairs of blocks share x.
-  if (shape.segments == 0 && cut > 0 && cut < shape.channel_tiles.end) {
+  // A wave of 8-bit tiles is too short to repay another launch.
+  if (shape.segments == 0 && costs.operand_bytes == 2 && cut > 0 && cut < shape.channel_tiles.end) {
     ProductShape head = shape;
     ProductShape tail = shape;
     head.channel_tiles.end = tail.channel_tiles.begin = cut;

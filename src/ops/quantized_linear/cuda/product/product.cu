@@ -101,11 +101,15 @@ void choose_epilogue(ProductCall& call) {
   if (!residual) epilogue.residual_scale = 0;
   call.out_stride = plain_stride(epilogue.out);
   call.residual_stride = plain_stride(residual);
-  call.is_plain =
-      is_linear && (!call.rows.weights || call.rows.weighs_sums) && call.out_stride >= 0 &&
+  call.has_plain_rows =
+      call.out_stride >= 0 &&
       (!residual || (residual.dtype() == epilogue.out.dtype() && call.residual_stride >= 0));
+  call.is_linear = is_linear && (!call.rows.weights || call.rows.weighs_sums);
+  call.rounds_first = call.has_plain_rows && call.is_linear && !residual &&
+                      call.weight_sums.count() == 0 && size_of(epilogue.out.dtype()) == 2 &&
+                      epilogue.out.aligned_to(kVectorBytes);
   call.plain_out = epilogue.out.row(0);
-  call.plain_residual = call.is_plain && residual ? residual.row(0) : nullptr;
+  call.plain_residual = call.has_plain_rows && residual ? residual.row(0) : nullptr;
 }
 
 void launch(ProductCall& call, const ProductPlan& plan, const ProductOperand& x,

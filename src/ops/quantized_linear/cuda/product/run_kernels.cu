@@ -52,6 +52,8 @@ class RunEngine : public InOrder {
         feed.take_x();
       }
       feed.multiply(sums, fragments, batch);
+      // Running products would hold on to the registers of every type's loop at once.
+      if (is_ggml(kKnown)) wait_for_products<0>();
     });
     wait_for_products<0>();
     pin(sums);

@@ -76,6 +76,27 @@ class StagedScaling {
     return floats(kOffsets, part, groups, 0.0F);
   }
 
+  [[nodiscard]] TILEWRIGHT_DEVICE bool has_offsets() const {
+    return weight_.tables[kOffsets].dtype != DType::kOther;
+  }
+
+  /// `scales` in a 16-bit type, which they usually have already.
+  template <class T, int kGroups>
+  [[nodiscard]] TILEWRIGHT_DEVICE auto rounded_scales(const StagedPart& part,
+                                                      const int (&groups)[kGroups]) const {
+    static_assert(kChannels == 2);
+    constexpr DType kOwn = std::is_same_v<T, BFloat16> ? DType::kBFloat16 : DType::kFloat16;
+    if (weight_.tables[kScales].dtype != kOwn) return encode<T>(scales(part, groups));
+    Chunk<T, 2 * kGroups> pairs;
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      const int first = start(kScales, part, groups[i]);
+      pairs.words[i] = joined(shared_at<std::uint16_t>(first + places_[kScales][0]),
+                              shared_at<std::uint16_t>(first + places_[kScales][1]));
+    }
+    return pairs;
+  }
+
   /// `kMayStraddle` allows for 3-bit fields.
   template <bool kMayStraddle, int kGroups>
   TILEWRIGHT_DEVICE void zeros(const StagedPart& part, const int (&groups)[kGroups],
