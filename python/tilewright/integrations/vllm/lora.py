@@ -28,10 +28,15 @@ def _expand(out: Tensor, x: Tensor, stack: Tensor, ids: Tensor) -> None:
 
 
 def _slices(y: Tensor, widths: Sequence[int], start: int = 0) -> Sequence[Tensor]:
-    rows = y.view(-1, y.shape[-1])
-    if rows.shape[1] == widths[0]:
-        return (rows,)
-    return rows[:, start : start + sum(widths)].split_with_sizes(list(widths), 1)
+    """Each view costs about as much as a small `add_lora`, so it makes as few as it can."""
+    rows = y if y.ndim == 2 else y.view(-1, y.shape[-1])
+    if rows.shape[1] != sum(widths):
+        rows = rows[:, start : start + sum(widths)]
+    return (rows,) if len(widths) == 1 else rows.split_with_sizes(widths, 1)
+
+
+def _factors(shrinks: Sequence[Tensor], expands: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return [(a.squeeze(1), b.squeeze(1)) for a, b in zip(shrinks, expands, strict=True)]
 
 
 class PunicaWrapper(PunicaWrapperBase):
@@ -42,10 +47,25 @@ class PunicaWrapper(PunicaWrapperBase):
     ) -> None:
         self._update_base_metadata(mapping, lora_index_to_id, max_loras)
         self.no_lora = not any(mapping.index_mapping)
+        self._batch_ids: Tensor = self.token_lora_indices
 
     def _ids(self, rows: Tensor) -> Tensor:
-        ids: Tensor = self._token_lora_indices[: len(rows)]
-        return ids
+        ids, count = self._batch_ids, rows.shape[0]
+        return ids if ids.shape[0] == count else ids[:count]
+
+    def add_products(
+        self,
+        y: Tensor,
+        x: Tensor,
+        factors: Sequence[tuple[Tensor, Tensor]],
+        widths: Sequence[int],
+        scale: float = 1.0,
+    ) -> None:
+        """A pair of `factors` for each slice of y."""
+        dtype, ids = factors[0][0].dtype, self._ids(x)
+        rows = x if x.dtype is dtype else x.to(dtype)
+        for out, (shrink, expand) in zip(_slices(y, widths), factors, strict=True):
+            ops.add_lora(out, rows, shrink, expand, ids, scale=scale)
 
     def add_lora_linear(
         self,
@@ -57,12 +77,9 @@ class PunicaWrapper(PunicaWrapperBase):
         output_slices: Sequence[int],
         **_: Any,
     ) -> None:
-        if self.no_lora:
-            return
-        rows = _rows(x).to(lora_a_stacked[0].dtype)
-        ids, outs = self._ids(rows), _slices(y, output_slices)
-        for out, shrink, expand in zip(outs, lora_a_stacked, lora_b_stacked, strict=True):
-            ops.add_lora(out, rows, shrink.squeeze(1), expand.squeeze(1), ids, scale=scale)
+        if not self.no_lora:
+            factors = _factors(lora_a_stacked, lora_b_stacked)
+            self.add_products(y, _rows(x), factors, output_slices, scale)
 
     def add_lora_logits(
         self,
@@ -141,7 +158,8 @@ class AdaptedMatrix(Matrix):
     def __init__(self, base: Matrix, layer: Any) -> None:
         self.channels = base.channels
         self._base, self._punica = base, layer.punica_wrapper
-        self._adapters = (layer.lora_a_stacked, layer.lora_b_stacked, 1.0, layer.output_slices)
+        self._factors = _factors(layer.lora_a_stacked, layer.lora_b_stacked)
+        self._widths = layer.output_slices
 
     def multiply(
         self,
@@ -152,9 +170,11 @@ class AdaptedMatrix(Matrix):
         gate: ops.Gate = "none",
         residual: Tensor | None = None,
     ) -> None:
-        if self._punica.no_lora or activation == "identity":
+        if self._punica.no_lora:
             self._base.multiply(out, x, bias, activation, gate, residual)
-            self._punica.add_lora_linear(out, x, *self._adapters)
+        elif activation == "identity":
+            self._base.multiply(out, x, bias, residual=residual)
+            self._punica.add_products(out, x, self._factors, self._widths)
         else:
             assert residual is None
             ops.activate(out, self.product(x, bias), activation, gate)
