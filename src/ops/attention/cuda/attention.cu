@@ -33,15 +33,17 @@ DType operand_of(const PagedAttentionParams& params) {
 void launch(const PagedAttentionParams& params, cudaStream_t stream) {
   const int64_t tokens = params.token_count;
   const int64_t requests = params.request_count();
-  const int64_t all_rows = tokens * params.group_size * params.keys.heads;
+  const int64_t all_rows = tokens * params.group_size * params.group_count();
   const int64_t width = params.widest();
   if (std::max({all_rows, requests, params.keys.page_count, params.keys.page_size,
-                width * params.group_size * params.keys.heads}) > kMaxAttentionIndex) {
+                width * params.group_size * params.group_count()}) > kMaxAttentionIndex) {
     throw ValueError("a GPU takes at most 2^30 query rows, channels, pages and slots in a page");
   }
   const DType operand = operand_of(params);
   const int64_t mean_rows = ceil_div(tokens, requests) * params.group_size;
-  const bool can_prefill = operand != DType::kFloat32 && width <= kWidestPrefill &&
+  const bool only_decodes =
+      params.keys.is_classic() || params.pattern.block > 0 || params.head_mapping;
+  const bool can_prefill = !only_decodes && operand != DType::kFloat32 && width <= kWidestPrefill &&
                            params.out.aligned_to(kQuad * size_of(params.out.dtype));
   const bool all_short =
       mean_rows <= kMostDecodeRows && (tokens < requests || tokens % requests == 0);

@@ -35,6 +35,10 @@ class AttentionBatch {
       : params(call),
         group(call.group_size),
         request_count(static_cast<int>(call.request_count())),
+        is_classic(call.keys.is_classic()),
+        has_pattern(call.pattern.block > 0),
+        pattern_block(std::max<int64_t>(call.pattern.block, 1)),
+        pattern_stride(call.pattern.vertical_stride),
         page_size_(call.keys.page_size),
         own_rows_(own_rows),
         behind_(limited(call.behind)),
@@ -88,9 +92,52 @@ class AttentionBatch {
     return {valid ? static_cast<unsigned>(page) : 0, static_cast<unsigned>(key % page_size_)};
   }
 
+  /// The cache head of a group of query heads. A wrong one gives way to head 0.
+  [[nodiscard]] TILEWRIGHT_DEVICE unsigned cache_head_of(unsigned index) const {
+    if (!params.head_mapping) [[likely]] {
+      return index;
+    }
+    const int head = params.head_mapping.narrowed(index * group.value());
+    return heads_.holds(head >= 0 && head < params.keys.heads, head) ? head : 0;
+  }
+
+  /// The group size that the usual `head_mapping` amounts to, in which neighbours share a cache
+  /// head. Only the GPU can tell whether it is that one. So if this is above 1, the batch is
+  /// launched both as it is and `regrouped`, and one of the two `stands_aside`.
+  [[nodiscard]] TILEWRIGHT_INLINE int usual_group() const {
+    const auto heads = static_cast<int>(params.head_mapping.count());
+    const auto cache_heads = static_cast<int>(params.keys.heads);
+    return heads % cache_heads == 0 ? heads / cache_heads : 0;
+  }
+
+  [[nodiscard]] AttentionBatch regrouped() const {
+    PagedAttentionParams call = params;
+    call.group_size = usual_group();
+    return {call, own_rows_};
+  }
+
+  /// A whole warp calls this.
+  [[nodiscard]] TILEWRIGHT_DEVICE bool stands_aside() const {
+    if (!params.head_mapping) [[likely]] {
+      return false;
+    }
+    const int size = usual_group();
+    if (size <= 1) return false;
+    bool unusual = false;
+#pragma unroll 1
+    for (int head = lane_index(); head < params.head_mapping.count(); head += kWarp) {
+      unusual = unusual || params.head_mapping.narrowed(head) != head / size;
+    }
+    return any_lane(unusual) == (group.value() > 1);
+  }
+
   PagedAttentionParams params;
   Divisor group;
   int request_count;
+  bool is_classic;
+  bool has_pattern;
+  Divisor pattern_block;
+  Divisor pattern_stride;
 
  private:
   static int limited(int64_t value) { return std::min<int64_t>(value, kMaxAttentionIndex); }
@@ -107,6 +154,7 @@ class AttentionBatch {
   Guard starts_{"paged_attention: `query_starts` and `page_starts` must ascend within their lists"};
   Guard counts_{"paged_attention: `key_counts` must be 0 or more, and fit the request's pages"};
   Guard pages_{"paged_attention: `page_table` must name pages of the cache"};
+  Guard heads_{"paged_attention: `head_mapping` must name heads of the cache"};
 };
 
 /// One row of a request. A row past the last stands in for it, but is not `live`.

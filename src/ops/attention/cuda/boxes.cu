@@ -5,7 +5,7 @@ namespace {
 
 std::optional<CUtensorMap> describe(const PagedCache& cache) {
   const auto wide = [](int64_t value) { return static_cast<std::uint64_t>(value); };
-  if (cache.page_size < kBoxKeys) return std::nullopt;
+  if (cache.page_size < kBoxKeys || cache.is_classic()) return std::nullopt;
   return describe_array(
       cache.pages.data,
       {wide(cache.row_bytes), wide(cache.page_size), wide(cache.heads), wide(cache.page_count)},

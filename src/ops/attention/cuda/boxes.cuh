@@ -56,6 +56,12 @@ struct CacheHead {
 /// The places of 32 boxes, one in each lane, so that a warp seldom waits for the page table.
 class Boxes {
  public:
+  Boxes() = default;
+
+  /// For a loader that finds and uses the places itself.
+  TILEWRIGHT_DEVICE explicit Boxes(Slot place) : place_(place) {}
+  [[nodiscard]] TILEWRIGHT_DEVICE Slot place() const { return place_; }
+
   /// This lane's box starts at `key`.
   TILEWRIGHT_DEVICE void look_up(const CacheHead& head, int key) {
     const Span keys = head.needed.within({key, key + kBoxKeys});

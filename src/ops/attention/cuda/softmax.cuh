@@ -81,11 +81,19 @@ class OnlineSoftmax {
   /// little range to span a whole row.
   template <int kCount>
   TILEWRIGHT_DEVICE bool prepare(float (&scores)[kCount], int first_key, bool refocuses = false) {
+    return prepare(scores, first_key, refocuses, [] {});
+  }
+
+  /// The same. `hide_more()` may set further scores to -inf.
+  template <int kCount, class Hide>
+  TILEWRIGHT_DEVICE bool prepare(float (&scores)[kCount], int first_key, bool refocuses,
+                                 const Hide& hide_more) {
     constexpr int kKeys = kCount / 2 * Layout::kLanes;
     if (first_key < plain_keys_.begin || first_key + kKeys > plain_keys_.end) [[unlikely]] {
       if (rewrites()) rewrite(scores, first_key + Layout::lane_key());
       hide_unseen(scores, first_key + Layout::lane_key());
     }
+    hide_more();
     const float highest[] = {highest_of(scores, 0) * gain_, highest_of(scores, 1) * gain_};
     const bool outgrown = highest[0] - rows_[0].state.reference > kLargestWeight ||
                           highest[1] - rows_[1].state.reference > kLargestWeight;

@@ -11,7 +11,9 @@ DecodeCall plan_decode(const AttentionBatch& batch, int64_t rows, int width) {
   const int row_bits =
       std::bit_width(std::clamp<std::uint64_t>(rows, kWarpRows, kWarpRows * kDecodeWarps) - 1);
   const int64_t slices = std::max<int64_t>(ceil_div(params.values.width, width), 1);
-  const int64_t tasks_per_tile = params.keys.heads * slices;
+  const int64_t groups =
+      params.head_mapping ? params.head_mapping.count() / params.group_size : params.keys.heads;
+  const int64_t tasks_per_tile = groups * slices;
 
   // Most of the processors can fill the memory bus. If the tasks are few and alike, giving each the
   // same number of blocks then keeps any block from having to start twice.
@@ -38,13 +40,17 @@ DecodeCall plan_decode(const AttentionBatch& batch, int64_t rows, int width) {
 }
 
 void launch_decode(const AttentionBatch& batch, DType operand, int64_t rows, cudaStream_t stream) {
-  visit_float(operand, [&]<class Operand>() {
-    if constexpr (std::is_same_v<Operand, float>) {
-      launch_engine<FmaEngine>(batch, rows, stream);
-    } else {
-      launch_tensor_decode<Operand>(batch, rows, stream);
-    }
-  });
+  const auto launch = [&](const AttentionBatch& own, int64_t own_rows) {
+    visit_float(has_whole_pieces(own.params) ? operand : DType::kFloat32, [&]<class Operand>() {
+      if constexpr (std::is_same_v<Operand, float>) {
+        launch_engine<FmaEngine>(own, own_rows, stream);
+      } else {
+        launch_tensor_decode<Operand>(own, own_rows, stream);
+      }
+    });
+  };
+  launch(batch, rows);
+  if (batch.usual_group() > 1) launch(batch.regrouped(), rows * batch.usual_group());
 }
 
 }  // namespace tilewright::cuda

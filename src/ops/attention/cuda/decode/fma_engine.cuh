@@ -18,16 +18,20 @@ class FmaEngine {
 
   TILEWRIGHT_DEVICE void run(const WarpJob& job) const {
     const auto& [batch, maps, request, keys, kv_head] = job.head;
+    const auto token_in = [&](const PagedCache& cache, Slot slot) {
+      return cache.element(slot.page, job.head.kv_head, slot.offset, 0);
+    };
     OnlineSoftmax<KeysDown> softmax = job.softmax();
     float sums[kWidth / 4] = {};
-    for (int key = keys.begin; key < keys.end; key += kBoxKeys) {
+    for (int key = job.next_shown(keys.begin); key < keys.end;
+         key = job.next_shown(key + kBoxKeys)) {
       // The last key stands in for later ones, whose scores the softmax hides.
       const Slot slot = batch.slot_of(request, min(key + lane_index() % kBoxKeys, keys.end - 1));
       float scores[4] = {};
-      add_scores(scores, job, batch.params.keys.row(slot.page, kv_head, slot.offset));
-      if (softmax.prepare(scores, key)) softmax.rescale(sums);
+      add_scores(scores, job, token_in(batch.params.keys, slot));
+      if (job.prepare(softmax, scores, key)) softmax.rescale(sums);
       softmax.weigh<4>(scores);
-      add_values(sums, scores, job, batch.params.values.row(slot.page, kv_head, slot.offset),
+      add_values(sums, scores, job, token_in(batch.params.values, slot),
                  min(keys.end - key, kBoxKeys));
     }
     save_rows<kQuad>(results_, softmax, sums);
@@ -39,6 +43,27 @@ class FmaEngine {
     return load_values<kQuad>(row + channel * size_of(dtype), dtype, width - channel);
   }
 
+  // A lane's channels of a value in a classic page, where they are a page's length apart.
+  template <int kRuns>
+  TILEWRIGHT_DEVICE static void gather(Values<kQuad> (&runs)[kRuns], const PagedCache& cache,
+                                       const std::byte* value, int first_channel) {
+    visit_float_or_float8(cache.dtype(), [&]<class T>() {
+      const T* const first = reinterpret_cast<const T*>(value) + first_channel * cache.page_size;
+      const int count = static_cast<int>(cache.width) - first_channel;
+      Chunk<T, kQuad> chunks[kRuns] = {};
+#pragma unroll
+      for (int i = 0; i < kRuns * kQuad; ++i) {
+        const int channel = i / kQuad * 8 * kQuad + i % kQuad;
+        const int byte = i % kQuad * sizeof(T);
+        const auto* const source = reinterpret_cast<const BitsOf<T>*>(first);
+        const unsigned bits = channel < count ? source[channel * cache.page_size] : 0;
+        chunks[i / kQuad].words[byte / 4] |= bits << byte % 4 * 8;
+      }
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) runs[run] = decode(chunks[run]);
+    });
+  }
+
   // Lane i has the address of key i of the block in `own_key`.
   TILEWRIGHT_DEVICE static void add_scores(float (&scores)[4], const WarpJob& job,
                                            const std::byte* own_key) {
@@ -48,13 +73,16 @@ class FmaEngine {
                                            job.query(KeysDown::lane_row(1))};
     const std::byte* const key_rows[] = {from_lane(own_key, fragment_row()),
                                          from_lane(own_key, fragment_row() + 8)};
+    // In a classic page, the other keys' vectors lie between each of a key's and the next.
+    const int64_t gap = job.head.batch.is_classic ? (params.keys.page_size - 1) * kVectorBytes : 0;
 #pragma unroll 1
     for (int channel = 0; channel < width; channel += kQuad) {
+      const int64_t skipped = channel * size_of(params.keys.dtype()) / kVectorBytes * gap;
       Values<kQuad> queries[2];
       Values<kQuad> keys[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        keys[i] = load(key_rows[i], params.keys.dtype(), width, channel);
+        keys[i] = load(key_rows[i] + skipped, params.keys.dtype(), width, channel);
         queries[i] = load(query_rows[i], params.query.dtype, width, channel);
       }
 #pragma unroll
@@ -76,10 +104,14 @@ class FmaEngine {
     for (int key = 0; key < count; ++key) {
       const std::byte* const row = from_lane(own_value, key);
       Values<kQuad> runs[kRuns];
+      const int channel = job.first_value + fragment_row() * kQuad;
+      if (job.head.batch.is_classic) {
+        gather(runs, cache, row, channel);
+      } else {
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const int channel = job.first_value + (8 * run + fragment_row()) * kQuad;
-        runs[run] = load(row, cache.dtype(), cache.width, channel);
+        for (int run = 0; run < kRuns; ++run) {
+          runs[run] = load(row, cache.dtype(), cache.width, channel + 8 * run * kQuad);
+        }
       }
       const int holder = key % 8 * 4 + fragment_pair();
       const float pair[] = {from_lane(key < 8 ? weights[0] : weights[2], holder),

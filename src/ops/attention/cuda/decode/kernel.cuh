@@ -30,6 +30,7 @@ struct DecodeCall {
 struct alignas(8 * kSlabBytes) DecodeShared {
   Barrier barriers[kDecodeWarps][WarpMemory::kBarriers];
   unsigned warp_lengths[kDecodeWarps];
+  PatternRows<kWarpRows> patterns[kDecodeWarps];
 };
 
 template <class Engine>
@@ -48,6 +49,7 @@ class DecodeBlock {
   TILEWRIGHT_DEVICE void run() {
     shared_.warp_lengths[warp_] = touch_parameters(call_);
     await_inputs();
+    if (batch_.stands_aside()) return;
     const auto length = [&](const DeviceRequest& request) { return length_of(request); };
     RequestCursor cursor;
     unsigned total = cursor.read(batch_, length);
@@ -72,7 +74,7 @@ class DecodeBlock {
     DeviceRequest request;
     Stretch span;
     Span rows;
-    unsigned kv_head;
+    int group;  ///< Of query heads.
     int first_value;
 
     /// 2^this warps cover the rows, and each such set of warps takes a share of the keys.
@@ -132,7 +134,7 @@ class DecodeBlock {
     return {.request = request,
             .span = {start, start + length},
             .rows = {first_row, min(first_row + (1 << call_.task_row_bits), request.rows)},
-            .kv_head = tile / row_tiles(request),
+            .group = static_cast<int>(tile / row_tiles(request)),
             .first_value = index % call_.slices * kWidth};
   }
 
@@ -154,8 +156,13 @@ class DecodeBlock {
     const int set_size = 1 << task.set_bits();
     const int leader = warp_ & -set_size;
     const Span keys = seen.within({key_before(leader), key_before(leader + set_size)});
-    engine_.run({.head = {batch_, call_.maps, task.request, keys, task.kv_head},
-                 .first_row = task.rows.begin + (warp_ - leader) * kWarpRows,
+    const CacheHead head{batch_, call_.maps, task.request, keys, batch_.cache_head_of(task.group)};
+    const int first_row = task.rows.begin + (warp_ - leader) * kWarpRows;
+    shared_.patterns[warp_].start(head, task.group, first_row);
+    engine_.run({.head = head,
+                 .pattern = shared_.patterns[warp_],
+                 .group = task.group,
+                 .first_row = first_row,
                  .first_value = task.first_value});
   }
 
@@ -244,7 +251,7 @@ class DecodeBlock {
 
   TILEWRIGHT_DEVICE void write(const Task& task, int row, int quad, const Quad& total) const {
     const PagedAttentionParams& params = batch_.params;
-    const QueryRow query(batch_, task.request, task.kv_head, task.rows.begin + row);
+    const QueryRow query(batch_, task.request, task.group, task.rows.begin + row);
     const int channel = task.first_value + quad * kQuad;
     const float factor = finish_row(params, query, total.state, channel == 0);
     visit_output(params, [&]<class T>() {

@@ -6,6 +6,7 @@
 // takes whole vectors of a cache row as its part of an operand, and widens fp8 in registers.
 #pragma once
 
+#include "ops/attention/cuda/decode/classic_pages.cuh"
 #include "ops/attention/cuda/decode/warp_job.cuh"
 
 namespace tilewright::cuda {
@@ -34,8 +35,9 @@ class TensorEngine {
   }
 
   TILEWRIGHT_DEVICE void run(const WarpJob& job) {
-    const int first_key = job.head.needed.begin & -kBoxKeys;
-    const int end_key = job.head.needed.empty() ? first_key : job.head.needed.end;
+    const bool classic = job.head.batch.is_classic;
+    const int first_key = job.next_shown(job.head.needed.begin) & -kBoxKeys;
+    const int end_key = job.head.needed.empty() ? 0 : job.head.needed.end;
     const int key_tiles =
         kWidth < kWidestEngine ? 1 : (job.head.batch.params.keys.width + kWidth - 1) / kWidth;
     Queries queries;
@@ -48,18 +50,26 @@ class TensorEngine {
     Softmax softmax = job.softmax();
     float sums[kWidth / 4] = {};
 #pragma unroll 1
-    for (int key = first_key; key < end_key; key += kStep) {
+    for (int key = first_key; key < end_key; key = key_after(job, key)) {
       float scores[4 * kBoxes] = {};
 #pragma unroll 1
       for (int tile = 0; tile < key_tiles; ++tile) {
         if (key_tiles > 1) load_queries(queries, job, tile * kWidth);
-        consume(fetcher, [&](Tile& keys) { add_scores(scores, keys, queries); });
+        consume(fetcher, [&](Tile& keys) { add_scores(scores, keys, queries, classic); });
       }
-      if (softmax.prepare(scores, key)) softmax.rescale(sums);
+      if (job.prepare(softmax, scores, key)) softmax.rescale(sums);
       softmax.weigh<4 * kBoxes>(scores);
-      consume(fetcher, [&](Tile& values) { add_values(sums, values, scores); });
+      consume(fetcher, [&](Tile& values) {
+        if (classic) return add_classic_values(sums, values, scores, job.head, key);
+        add_values(sums, values, scores);
+      });
     }
-    save_rows<kRun>(reinterpret_cast<PartialRow<kWidth>*>(tiles_), softmax, sums);
+    auto* const rows = reinterpret_cast<PartialRow<kWidth>*>(tiles_);
+    if (classic) {
+      save_rows<1>(rows, softmax, sums);
+    } else {
+      save_rows<kRun>(rows, softmax, sums);
+    }
     fence_async_proxy();  // The next job's copies overwrite those rows.
   }
 
@@ -68,6 +78,10 @@ class TensorEngine {
   using Queries = Chunk<Operand, 8>[kWidth / 32];
   static constexpr int kRun = kPerVector<Stored>;
 
+  TILEWRIGHT_DEVICE static int key_after(const WarpJob& job, int key) {
+    return job.next_shown(key + kStep) & -kBoxKeys;
+  }
+
   /// Walks a job's tiles: each step's keys, and then its values.
   struct Fetcher {
     const WarpJob& job;
@@ -75,21 +89,46 @@ class TensorEngine {
     int key;
     int end_key;
     int part = 0;
-    int lane = kWarp;
+    int table_key = -kWarp * kBoxKeys;  // Where the first lane's place starts.
     Boxes boxes;
 
     TILEWRIGHT_DEVICE void fetch(Tile& tile, Barrier& arrived) {
       if (key >= end_key) return;
-      if (lane == kWarp) {
-        boxes.look_up(job.head, key + lane_index() * kBoxKeys);
-        lane = 0;
-      }
       const bool values = part == key_tiles;
       const int channel = values ? job.first_value : part * kWidth;
-      boxes.fetch<kBoxes>(tile, 0, arrived, job.head, values, lane, key, channel * sizeof(Stored));
+      if (job.head.batch.is_classic) {
+        fetch_pieces(tile, arrived, values, channel);
+      } else {
+        if (moves_table(kBoxKeys)) boxes.look_up(job.head, key + lane_index() * kBoxKeys);
+        boxes.fetch<kBoxes>(tile, 0, arrived, job.head, values, lane_for(kBoxKeys), key,
+                            channel * sizeof(Stored));
+      }
       part = values ? 0 : part + 1;
-      lane += values ? kBoxes : 0;
-      key += values ? kStep : 0;
+      if (values) key = key_after(job, key);
+    }
+
+    TILEWRIGHT_DEVICE void fetch_pieces(Tile& tile, Barrier& arrived, bool values, int channel) {
+      using Pieces = ClassicPieces<Stored, Tile>;
+      if (moves_table(kPieceKeys)) {
+        boxes = Boxes(Pieces::look_up(job.head, key + lane_index() * kPieceKeys));
+      }
+      if (values) {
+        Pieces::fetch_values(tile, job.head, boxes.place(), lane_for(kPieceKeys), channel);
+      } else {
+        Pieces::fetch_keys(tile, job.head, boxes.place(), lane_for(kPieceKeys), channel);
+      }
+      arrived.await_copies();
+      arrived.arrive();
+    }
+
+    // The lanes' places are `spacing` keys apart. They start anew if this step would run past them.
+    TILEWRIGHT_DEVICE bool moves_table(int spacing) {
+      const bool moves = key - table_key > kWarp * spacing - kStep;
+      if (moves) table_key = key;
+      return moves;
+    }
+    [[nodiscard]] TILEWRIGHT_DEVICE int lane_for(unsigned spacing) const {
+      return (key - table_key) / spacing;
     }
   };
 
@@ -133,20 +172,21 @@ class TensorEngine {
     });
   }
 
-  TILEWRIGHT_DEVICE static Chunk<Stored, kRun> read(Tile& tile, int row, int vector) {
-    const uint4 bits = tile.at(row, vector);
+  TILEWRIGHT_DEVICE static Chunk<Stored, kRun> read(const uint4& vector) {
+    const uint4 bits = vector;
     return bits_as<Chunk<Stored, kRun>>(bits);
   }
 
   TILEWRIGHT_DEVICE static void add_scores(float (&scores)[4 * kBoxes], Tile& keys,
-                                           const Queries& queries) {
+                                           const Queries& queries, bool classic) {
 #pragma unroll
     for (int index = 0; index < Tile::kVectors / 4; ++index) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         const int row = box * kBoxKeys + fragment_row();
-        const auto upper = widen<Operand>(read(keys, row, key_vector(index)));
-        const auto lower = widen<Operand>(read(keys, row + 8, key_vector(index)));
+        const int vector = key_vector(index);
+        const auto upper = widen<Operand>(read(key_vector_in(keys, row, vector, classic)));
+        const auto lower = widen<Operand>(read(key_vector_in(keys, row + 8, vector, classic)));
 #pragma unroll
         for (int i = 0; i < kRun / 2; i += 2) {
           const int pair = index * kRun / 2 + i;
@@ -174,19 +214,23 @@ class TensorEngine {
     }
   }
 
+  // A box's weights as the right operand.
+  TILEWRIGHT_DEVICE static uint2 by_query(const float* weights) {
+    return {transposed(encode_pair<Operand>(weights[0], weights[1])),
+            transposed(encode_pair<Operand>(weights[2], weights[3]))};
+  }
+
   // Eight lanes share a value, and each has four values.
   TILEWRIGHT_DEVICE static void add_values(float (&sums)[kWidth / 4], Tile& values,
                                            const float (&weights)[4 * kBoxes]) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      const float* const own = weights + 4 * box;
-      const uint2 right = {transposed(encode_pair<Operand>(own[0], own[1])),
-                           transposed(encode_pair<Operand>(own[2], own[3]))};
+      const uint2 right = by_query(weights + 4 * box);
 #pragma unroll
       for (int index = 0; index < Tile::kSlabs; ++index) {
         const auto run_of = [&](int key) {
-          return read(values, box * kBoxKeys + 2 * fragment_pair() + key,
-                      8 * index + fragment_row());
+          return read(
+              values.at(box * kBoxKeys + 2 * fragment_pair() + key, 8 * index + fragment_row()));
         };
         const Chunk<Stored, kRun> runs[] = {run_of(0), run_of(1), run_of(8), run_of(9)};
 #pragma unroll
@@ -196,6 +240,34 @@ class TensorEngine {
                                   paired(runs[2], runs[3], i), paired(runs[2], runs[3], i + 1)},
                                  right);
         }
+      }
+    }
+  }
+
+  // The order of keys in a sum is free too. A lane takes four neighbours, and their weights.
+  TILEWRIGHT_DEVICE static void add_classic_values(float (&sums)[kWidth / 4], Tile& values,
+                                                   const float (&weights)[4 * kBoxes],
+                                                   const CacheHead& head, int key) {
+    using Square = ValueSquare<Stored>;
+    constexpr int kSquares = kWidth / Square::kChannels;
+    const int quad = Square::own_quad(head.batch.params.values);
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      const uint2 pairs = by_query(weights + 4 * box);
+      const auto pair = [&](int which) {
+        const int holder = 4 * fragment_row() + fragment_pair() % 2 * 2 + which;
+        const uint2 held = {from_lane(pairs.x, holder), from_lane(pairs.y, holder)};
+        return fragment_pair() < 2 ? held.x : held.y;
+      };
+      const uint2 right = {pair(0), pair(1)};
+      const auto mask = Square::mask_of(head.needed, key + box * kBoxKeys + 4 * fragment_pair());
+      const Square* const squares = reinterpret_cast<const Square*>(&values) + box * kSquares;
+#pragma unroll
+      for (int i = 0; i < kSquares; i += 2) {
+        const auto upper = widen<Operand>(squares[i].masked(quad, mask));
+        const auto lower = widen<Operand>(squares[i + 1].masked(quad, mask));
+        warp_multiply<Operand>(
+            sums + 2 * i, {upper.words[0], lower.words[0], upper.words[1], lower.words[1]}, right);
       }
     }
   }

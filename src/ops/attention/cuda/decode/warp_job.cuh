@@ -1,7 +1,7 @@
 // What one warp of the decode kernel does: 8 rows against a run of keys.
 #pragma once
 
-#include "ops/attention/cuda/boxes.cuh"
+#include "ops/attention/cuda/decode/pattern_rows.cuh"
 #include "ops/attention/cuda/output.cuh"
 
 namespace tilewright::cuda {
@@ -24,15 +24,28 @@ struct WarpMemory {
 
 struct WarpJob {
   CacheHead head;
+  const PatternRows<kWarpRows>& pattern;
+  int group;  ///< Of query heads.
   int first_row;
   int first_value;  ///< The first channel of the values to sum.
 
   [[nodiscard]] TILEWRIGHT_DEVICE OnlineSoftmax<KeysDown> softmax() const {
-    return {head.batch, head.request, static_cast<int>(head.kv_head), first_row, head.needed};
+    return {head.batch, head.request, group, first_row, head.needed};
+  }
+
+  /// `softmax.prepare`, under the block pattern.
+  template <int kCount>
+  TILEWRIGHT_DEVICE bool prepare(OnlineSoftmax<KeysDown>& softmax, float (&scores)[kCount],
+                                 int key) const {
+    return softmax.prepare(scores, key, false, [&] { pattern.hide(head.batch, scores, key); });
+  }
+
+  [[nodiscard]] TILEWRIGHT_DEVICE int next_shown(int key) const {
+    return pattern.next_shown(head.batch, key);
   }
 
   [[nodiscard]] TILEWRIGHT_DEVICE const std::byte* query(int row) const {
-    const QueryRow own(head.batch, head.request, head.kv_head, first_row + row);
+    const QueryRow own(head.batch, head.request, group, first_row + row);
     return head.batch.params.query.at(own.token, own.head);
   }
 };
@@ -42,16 +55,17 @@ struct WarpJob {
 template <int kRun, int kWidth>
 TILEWRIGHT_DEVICE void save_rows(PartialRow<kWidth>* rows, const OnlineSoftmax<KeysDown>& softmax,
                                  const float (&sums)[kWidth / 4]) {
+  constexpr int kTogether = kRun < kQuad ? kRun : kQuad;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     PartialRow<kWidth>& target = rows[KeysDown::lane_row(row)];
     const SoftmaxState total = softmax.total(row);
     if (fragment_row() == 0) target.state = total;
 #pragma unroll
-    for (int own = 0; own < kWidth / 8; own += kQuad) {
+    for (int own = 0; own < kWidth / 8; own += kTogether) {
       const int channel = (own / kRun * 8 + fragment_row()) * kRun + own % kRun;
-      target.sums[channel / kQuad] =
-          encode<float>(generate<kQuad>([&](int i) { return sums[2 * (own + i) + row]; }));
+      const auto run = generate<kTogether>([&](int i) { return sums[2 * (own + i) + row]; });
+      store_chunk(reinterpret_cast<float*>(target.sums) + channel, encode<float>(run));
     }
   }
 }
