@@ -86,7 +86,7 @@ class Batch:
         aligned=True,
     ):
         self.memory, self.lengths, self.page_size = memory, lengths, page_size
-        self.cache_dtype = cache_dtype or dtype
+        self.cache_dtype, self.value_size = cache_dtype or dtype, sizes[1]
         scales = (0.5, 0.3) if self.cache_dtype in FP8S else (1.0, 1.0)
         self.cache_options = {
             "layout": "packed" if layout == "packed" else "rows",
@@ -136,7 +136,7 @@ class Batch:
     def attend(self, out_dtype=None, out=None, **options):
         if out is None:
             own = torch.bfloat16 if self.query.dtype in FP8S else self.query.dtype
-            out = self.new_output(out_dtype or own, self.caches[1].shape[3])
+            out = self.new_output(out_dtype or own, self.value_size)
         tables = (self.page_table, self.query_starts, self.key_counts)
         options |= self.cache_options | self.page_options
         ops.paged_attention(out, self.padded_query, *self.caches, *tables, **options)
@@ -150,6 +150,20 @@ class Batch:
         self.page_table = self.memory.put(self.page_table[owned])
         self.key_counts = self.memory.put((self.key_counts - 1) % self.page_size + 1)
         self.page_options = {"page_starts": torch.nn.functional.pad(pages.cumsum(0), (1, 0))}
+
+    def make_latent(self):
+        """Switches to values that are the first channels of the keys."""
+        self.caches[1] = self.caches[0][..., : self.value_size]
+        self.values = [keys[..., : self.value_size] for keys in self.keys]
+        self.cache_options["value_scale"] = self.cache_options["key_scale"]
+        return self
+
+    def make_classic(self):
+        """Switches from row-major caches to vLLM's classic ones."""
+        keys, values = self.caches
+        keys = keys.unflatten(3, (-1, 16 // keys.itemsize))
+        self.caches = [self.memory.put(each.transpose(2, 3)) for each in (keys, values)]
+        return self
 
     def as_stored(self, tensor, scale):
         if self.cache_dtype not in FP8S:

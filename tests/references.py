@@ -70,6 +70,24 @@ class Attended(NamedTuple):
     terms: torch.Tensor
 
 
+def _shown(
+    positions,
+    key_count,
+    kv_heads,
+    pattern_block,
+    local_blocks=0,
+    vertical_stride=1,
+    first_phase=0,
+    head_phase=0,
+    kv_head_phase=0,
+):
+    """`[heads, queries, keys]`: what a block pattern shows."""
+    blocks = torch.arange(key_count) // pattern_block
+    phases = first_phase + torch.arange(len(kv_heads)) * head_phase + kv_heads * kv_head_phase
+    local = blocks > positions.clamp(min=0)[:, None] // pattern_block - local_blocks
+    return local | ((blocks + phases[:, None, None]) % vertical_stride == 0)
+
+
 def attention(
     query,
     keys,
@@ -81,12 +99,24 @@ def attention(
     soft_cap=0.0,
     alibi_slopes=None,
     sinks=None,
+    head_mapping=None,
+    **pattern,
 ):
     """One request, from `[tokens, heads, size]` tensors."""
-    group = query.shape[1] // keys.shape[1]
-    keys, values = (exact(each).repeat_interleave(group, 1) for each in (keys, values))
-    logits = scale * torch.einsum("qhd,khd->hqk", exact(query), keys)
-    terms = abs(scale) * torch.einsum("qhd,khd->hqk", exact(query).abs(), keys.abs())
+    query, keys, values = exact(query), exact(keys), exact(values)
+    kv_heads = torch.arange(query.shape[1]) // max(query.shape[1] // keys.shape[1], 1)
+    if head_mapping is not None:
+        kv_heads, keys, values = head_mapping, keys[:, head_mapping], values[:, head_mapping]
+    groups = (keys.shape[1], query.shape[1] // keys.shape[1])
+
+    def dots(left, right):
+        return torch.einsum("qhgd,khd->hgqk", left.unflatten(1, groups), right).flatten(0, 1)
+
+    def mix(weights, rows):
+        return torch.einsum("hgqk,khd->qhgd", weights.unflatten(0, groups), rows).flatten(1, 2)
+
+    logits = scale * dots(query, keys)
+    terms = abs(scale) * dots(query.abs(), keys.abs())
     if soft_cap:
         logits = soft_cap * torch.tanh(logits / soft_cap)
     positions = torch.arange(len(keys) - len(query), len(keys), device=keys.device)
@@ -95,13 +125,15 @@ def attention(
         logits = logits + exact(alibi_slopes)[:, None, None] * distance
     reach = -distance if window_behind_only else distance.abs()
     hidden = (distance > 0) & causal | (reach >= window) & (window > 0)
+    if pattern:
+        hidden = hidden | ~_shown(positions, len(keys), kv_heads, **pattern)
     logits = logits.masked_fill(hidden, -math.inf)
     total = logits.logsumexp(-1, keepdim=True)
     if sinks is not None:
         total = total.logaddexp(exact(sinks)[:, None, None])
     weights = (logits - total).exp().masked_fill(hidden, 0.0)
-    out, magnitude = (torch.einsum("hqk,khd->qhd", weights, v) for v in (values, values.abs()))
-    spread = torch.einsum("hqk,khd->qhd", weights.square(), values.square()).sqrt()
+    out, magnitude = (mix(weights, v) for v in (values, values.abs()))
+    spread = mix(weights.square(), values.square()).sqrt()
     terms = (weights * (terms + logits.abs().nan_to_num(posinf=0))).sum(-1)
     return Attended(out, total.squeeze(-1).T, magnitude, spread, terms.T)
 

@@ -9,6 +9,7 @@ from paged import Batch
 from quantized import each_kind, usual_weight
 from quantized_products import check_rows, inputs_of
 from routes import random_ids
+from selected import Selected
 from stacks import check_mixed, exact_inputs, random_stack
 from tilewright import ops
 
@@ -57,6 +58,15 @@ def test_quantizing_a_tensor_across_blocks():
 def test_attention(anywhere, dtype, cache_dtype, size, page_size):
     lengths = [(1, 700), (40, 1190), (70, 70)]
     Batch(anywhere, lengths, (4, 2), (size, size), page_size, dtype, cache_dtype).check()
+
+
+@pytest.mark.parametrize("anywhere", ["cuda"], indirect=True)
+@pytest.mark.parametrize("heads", [16, 128])
+def test_latent_and_sparse_attention(anywhere, heads):
+    lengths = [(1, 700), (2, 70)]
+    Batch(anywhere, lengths, (heads, 1), (576, 512), 16, layout="hnd").make_latent().check()
+    for form in ("latent", "rope", "packed"):
+        Selected(anywhere, 3, heads, 150, form).check()
 
 
 @pytest.mark.parametrize("anywhere", ["cuda"], indirect=True)

@@ -35,6 +35,7 @@ FAULTS = [
     ("rotary", "positions", 2**40, "`positions` must stay within"),
     ("sample", "temperature", -1, "`temperature` must be finite and 0 or more"),
     ("sort_routes", "ids", 2**32, "`ids` must be below"),
+    ("sparse_attention", "page_table", 4, "`indices` must"),
     ("store_latent", "slots", 10, "`slots` must be below"),
     ("unsort_routes", "total", 21, "`total` must stay within"),
     ("write_kv_cache", "slots", 80, "`slots` must be below"),

@@ -12,6 +12,7 @@ from tilewright.compat.vllm_ascend._rows import (
     npu_apply_top_k_top_p,
     npu_gemma_rms_norm,
 )
+from tilewright.compat.vllm_ascend._sparse import npu_sparse_flash_attention
 
 __all__ = [
     "bgmv_expand",
@@ -24,6 +25,7 @@ __all__ = [
     "npu_apply_top_k_top_p",
     "npu_gemma_rms_norm",
     "npu_moe_init_routing_custom",
+    "npu_sparse_flash_attention",
     "sgmv_expand",
     "sgmv_shrink",
 ]

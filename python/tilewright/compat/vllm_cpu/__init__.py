@@ -6,6 +6,7 @@ from tilewright.compat.vllm_cpu._attention import (
     cpu_attn_has_isa,
     cpu_attn_reshape_and_cache,
     get_scheduler_metadata,
+    mla_decode_kvcache,
 )
 from tilewright.compat.vllm_cpu._elementwise import (
     activation_lut_bf16,
@@ -84,6 +85,7 @@ __all__ = [
     "int4_scaled_mm_cpu",
     "int8_scaled_mm_with_quant",
     "is_onednn_acl_supported",
+    "mla_decode_kvcache",
     "onednn_mm",
     "onednn_scaled_mm",
     "prepack_moe_weight",

@@ -130,6 +130,20 @@ def cpu_attention_with_kv_cache(
     )
 
 
+def mla_decode_kvcache(
+    out: Tensor,
+    query: Tensor,
+    kv_cache: Tensor,
+    scale: float,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+) -> None:
+    """`kv_cache` is `[blocks, block_size, size]`, and a value is the start of its key."""
+    keys = kv_cache.unsqueeze(1)
+    values = keys[..., : out.shape[-1]]
+    ops.paged_attention(out, query, keys, values, block_tables, None, seq_lens, scale=scale)
+
+
 def compute_slot_mapping_kernel_impl(
     query_start_loc: Tensor,
     positions: Tensor,
