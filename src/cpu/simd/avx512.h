@@ -231,7 +231,8 @@ TILEWRIGHT_INLINE I32 to_bfloat16_pairs(Pair values) {
 
 /// sums[i] += both products of the bf16 pairs in lane i.
 TILEWRIGHT_INLINE F32 dot_pairs(I32 a, I32 b, F32 sums) {
-  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // For the reason in `dot_bytes`.
+  return sums;
 }
 
 #else

@@ -1,12 +1,9 @@
 #include "ops/quantized_linear/cpu/operands.h"
 
+#include "ops/gather/cpu/gather_rows.h"
+
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
-
-template <class T>
-void gather(T* target, const T* source, const Integers& order) {
-  for (int64_t i = 0; i < order.count(); ++i) target[i] = source[order[i]];
-}
 
 /// Rows are best read one panel after the other, but a float product of one panel would wait for
 /// each sum before the next.
@@ -31,7 +28,8 @@ const std::byte* OrderedRows::row(int64_t index, int worker) const {
   const Integers& order = params_.weight.order;
   if (!order) return params_.x.row(index);
   const auto gather_as = [&]<class T>() {
-    gather(reinterpret_cast<T*>(scratch_[worker]), params_.x.row<T>(index), order);
+    gather_rows<T, 1>({reinterpret_cast<T*>(scratch_[worker])}, {params_.x.row<T>(index)}, order,
+                      order.count());
   };
   size_of(params_.x.dtype()) == 1 ? gather_as.operator()<std::byte>()
                                   : visit_float(params_.x.dtype(), gather_as);
