@@ -40,6 +40,7 @@ void launch(const PagedAttentionParams& params, cudaStream_t stream) {
     throw ValueError("a GPU takes at most 2^30 query rows, channels, pages and slots in a page");
   }
   const DType operand = operand_of(params);
+  if (suits_latent(params, operand)) return launch_latent(params, operand, stream);
   const int64_t mean_rows = ceil_div(tokens, requests) * params.group_size;
   const bool only_decodes =
       params.keys.is_classic() || params.pattern.block > 0 || params.head_mapping;

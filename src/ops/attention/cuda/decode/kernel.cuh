@@ -83,12 +83,6 @@ class DecodeBlock {
     }
   };
 
-  /// One thread's share of a row.
-  struct Quad {
-    SoftmaxState state = SoftmaxState::empty();
-    Values<kQuad> sums{};
-  };
-
   [[nodiscard]] TILEWRIGHT_DEVICE static unsigned box_count(Span keys) {
     return (keys.end + kBoxKeys - 1U) / kBoxKeys - keys.begin / static_cast<unsigned>(kBoxKeys);
   }
@@ -190,7 +184,7 @@ class DecodeBlock {
         const unsigned quad = i % kQuads;
         const Row* const first =
             of_warps ? rows_of(row / kWarpRows) + row % kWarpRows : saved_by(first_block) + row;
-        const Quad total = merge(first, stride, parts, quad);
+        const RowQuad total = merge_rows(first, stride, parts, quad);
         if (saves) {
           Row& saved = saved_by(blockIdx.x)[row];
           saved.sums[quad] = encode<float>(total.sums);
@@ -202,39 +196,6 @@ class DecodeBlock {
       __syncthreads();
       if (!saves || !is_last_of(blocks, call_.counters[first_block])) return;
     }
-  }
-
-  // Of `parts` rows that are `stride` bytes apart. Each half of a warp is in one row, and its lanes
-  // share out the states.
-  TILEWRIGHT_DEVICE static Quad merge(const Row* first, unsigned stride, int parts, int quad) {
-    constexpr int kTogether = kWarp / 2;
-    const int lane = lane_index() % kTogether;
-    Quad total;
-#pragma unroll 1
-    for (int done = 0; done < parts; done += kTogether) {
-      const auto part = [&](int index) {
-        const auto* const bytes = reinterpret_cast<const std::byte*>(first);
-        return reinterpret_cast<const Row*>(bytes + (done + index) * stride);
-      };
-      const SoftmaxState own = done + lane < parts ? part(lane)->state : SoftmaxState::empty();
-      Chunk<float, kQuad> sums[kTogether] = {};
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        if (done + i < parts) sums[i] = part(i)->sums[quad];
-      }
-      const float kept =
-          total.state.move_to(fmaxf(total.state.reference, max_over(own.reference, kTogether)));
-      const float own_factor = total.state.factor_for(own);
-      total.state.weight += sum_over(own.weight * own_factor, kTogether);
-      total.sums = generate<kQuad>([&](int j) { return total.sums[j] * kept; });
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const float factor = __shfl_sync(kAllLanes, own_factor, i, kTogether);
-        const auto terms = decode(sums[i]);
-        total.sums = generate<kQuad>([&](int j) { return fmaf(terms[j], factor, total.sums[j]); });
-      }
-    }
-    return total;
   }
 
   // Publishes the block's writes. The last block sees everyone's, and leaves the counter at zero.
@@ -249,7 +210,7 @@ class DecodeBlock {
     return __syncthreads_or(static_cast<int>(earlier) == parts - 1 ? 1 : 0) != 0;
   }
 
-  TILEWRIGHT_DEVICE void write(const Task& task, int row, int quad, const Quad& total) const {
+  TILEWRIGHT_DEVICE void write(const Task& task, int row, int quad, const RowQuad& total) const {
     const PagedAttentionParams& params = batch_.params;
     const QueryRow query(batch_, task.request, task.group, task.rows.begin + row);
     const int channel = task.first_value + quad * kQuad;

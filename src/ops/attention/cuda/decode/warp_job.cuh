@@ -2,18 +2,11 @@
 #pragma once
 
 #include "ops/attention/cuda/decode/pattern_rows.cuh"
-#include "ops/attention/cuda/output.cuh"
+#include "ops/attention/cuda/partial_row.cuh"
 
 namespace tilewright::cuda {
 
 inline constexpr int kWarpRows = 8;
-
-/// A row's result over some of its keys.
-template <int kWidth>
-struct alignas(kVectorBytes) PartialRow {
-  Chunk<float, kQuad> sums[kWidth / kQuad];
-  SoftmaxState state;
-};
 
 /// A warp's shared memory. An engine works in it, and leaves its rows at the start.
 struct WarpMemory {
