@@ -24,6 +24,8 @@ CONTIGUOUS = {
     "route_tokens": {"bias"},
     "unsort_routes": {"total"},
 }
+# Arguments that are lists. An example holds the one tensor of each.
+_LISTS = {"copy_pages": {"caches", "sources"}, "transpose_pages": {"caches"}}
 _WIDTH, _HEADS, _HEAD_SIZE, _PAGE_SIZE = 528, 6, 88, 16
 
 
@@ -114,6 +116,16 @@ _EXAMPLES = {
         "ids": torch.arange(rows) % 3,
         "scale": 0.75,
     },
+    "advance_requests": lambda rows: {
+        **{name: torch.full((rows,), -5) for name in ("tokens", "positions", "slots")},
+        "key_counts": torch.randint(3 * _PAGE_SIZE, (rows,)),
+        "sampled": torch.randint(_WIDTH, (rows,)),
+        "page_table": torch.randint(99, (rows, 3)),
+        "page_size": _PAGE_SIZE,
+        "pages": torch.full((3 * rows,), -5),
+        "page_starts": torch.zeros(rows + 1, dtype=torch.int64),
+        **{name: torch.full((rows,), -5) for name in ("page_counts", "last_counts")},
+    },
     "apply_penalties": lambda rows: {
         "logits": _floats(rows, _WIDTH),
         "generated_tokens": torch.randint(-1, _WIDTH, (rows, 30)),
@@ -127,6 +139,11 @@ _EXAMPLES = {
         "rows": _floats(30, _WIDTH),
         "positions": torch.randint(-1, 30, (rows, 3)),
         "weights": torch.rand(rows, 3),
+    },
+    "copy_pages": lambda rows: {
+        "caches": _floats(rows, _WIDTH),
+        "pairs": torch.stack([torch.randperm(rows), torch.randperm(rows)], 1),
+        "sources": _floats(rows, _WIDTH),
     },
     "dequantize": lambda rows: {
         "out": _floats(rows, _WIDTH),
@@ -182,6 +199,12 @@ _EXAMPLES = {
         "page_table": torch.randint(100, (rows, 3), dtype=torch.int32),
         "query_starts": torch.arange(rows + 1),
         "page_size": _PAGE_SIZE,
+    },
+    "mask_vocabulary": lambda rows: {
+        "out": torch.full((rows, 400), -5, dtype=torch.int32),
+        "outside": torch.zeros(rows, 400, dtype=torch.bool),
+        "ids": torch.randint(100, (rows, 400), dtype=torch.int32),
+        **{"start": 10, "end": 40, "padding": 3, "added_start": 70, "added_end": 90},
     },
     "mix_experts": lambda rows: {
         "out": _floats(rows, _WIDTH),
@@ -332,6 +355,12 @@ _EXAMPLES = {
         "index_counts": torch.randint(8, 16, (rows,)),
     },
     "store_latent": lambda rows: _latent_cache(rows) | _latent_planes(rows),
+    "transpose_pages": lambda rows: {
+        "caches": _floats(rows, _WIDTH),
+        "pages": torch.randperm(rows),
+        "rows": 2,
+        "columns": 3,
+    },
     "unsort_routes": lambda rows: {
         "ids": torch.full((rows, 3), -5),
         "order": torch.randperm(4 * rows),
@@ -369,8 +398,14 @@ def written_by(op):
     return [each.name for each in schema.arguments if each.alias_info and each.name in example(op)]
 
 
+def passed(op, arguments):
+    """The arguments as the op takes them."""
+    tensors = tensors_of(arguments)
+    return arguments | {name: [tensors[name]] for name in _LISTS.get(op, ()) if name in tensors}
+
+
 def called(op, arguments):
-    getattr(ops, op)(**arguments)
+    getattr(ops, op)(**passed(op, arguments))
     return arguments
 
 

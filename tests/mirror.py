@@ -47,6 +47,11 @@ class _Copy:
 def _mirrored(op):
     def call(*args, **kwargs):
         arguments = inspect.signature(op).bind(*args, **kwargs).arguments
+        lists = {
+            name: value for name, value in arguments.items() if isinstance(value, list | tuple)
+        }
+        for name, tensors in lists.items():
+            arguments.update({(name, i): tensor for i, tensor in enumerate(tensors)})
         by_storage = {}
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor) and value.numel() == 0:
@@ -56,6 +61,8 @@ def _mirrored(op):
         copies = [_Copy(list(views.values())) for views in by_storage.values()]
         for copy, views in zip(copies, by_storage.values(), strict=True):
             arguments.update({name: copy.view(view) for name, view in views.items()})
+        for name, tensors in lists.items():
+            arguments[name] = [arguments.pop((name, i)) for i in range(len(tensors))]
         op(**arguments)
         for copy in copies:
             copy.bring_back()

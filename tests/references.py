@@ -60,6 +60,12 @@ def to_fp8(values, dtype, scale=1.0):
     return (values.float() / scale).clamp(-largest, largest).to(dtype)
 
 
+def int8_rows(x):
+    """The codes and the scales of an int8 cache. Both divisions are in f32."""
+    scales = x.float().abs().amax(-1, keepdim=True) / 127
+    return (x.float() / scales).nan_to_num().round().to(torch.int8), scales[..., 0]
+
+
 class Attended(NamedTuple):
     out: torch.Tensor
     log_sum_exp: torch.Tensor

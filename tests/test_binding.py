@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import references
-from calls import OPS, assert_same_tensors, called, each_op, example, tensors_of, written_by
+from calls import OPS, assert_same_tensors, called, each_op, example, passed, tensors_of, written_by
 from harness import assert_rounded, assert_same_bits, bits, refused
 from tilewright import ops
 
@@ -26,7 +26,7 @@ def test_writes_exactly_the_tensors_that_it_declares(op):
 @each_op
 def test_torch_ops_gives_the_same_bits(op):
     arguments = example(op)
-    assert getattr(torch.ops.tilewright, op)(**arguments) is None
+    assert getattr(torch.ops.tilewright, op)(**passed(op, arguments)) is None
     assert_same_tensors(arguments, called(op, example(op)))
 
 
@@ -51,7 +51,7 @@ def test_opcheck(op):
     checks = ["test_autograd_registration", "test_faketensor"]
     checks += [] if "values" in arguments else ["test_schema", "test_aot_dispatch_dynamic"]
     torch.library.opcheck(
-        getattr(torch.ops.tilewright, op).default, (), arguments, test_utils=checks
+        getattr(torch.ops.tilewright, op).default, (), passed(op, arguments), test_utils=checks
     )
 
 
@@ -63,7 +63,7 @@ def test_compiles_to_one_graph_that_serves_any_number_of_rows(op):
     for rows, stance in [(5, "default"), (7, "default"), (9, "fail_on_recompile")]:
         arguments = example(op, rows)
         with torch.compiler.set_stance(stance):
-            compiled(arguments)
+            compiled(passed(op, arguments))
         assert_same_tensors(arguments, called(op, example(op, rows)))
 
 
@@ -162,10 +162,10 @@ def test_torch_ops_skips_meta_tensors_but_refuses_a_mix(op):
     function, arguments = getattr(torch.ops.tilewright, op), example(op)
     tensors = tensors_of(arguments)
     on_meta = {name: tensor.to("meta") for name, tensor in tensors.items()}
-    function(**arguments | on_meta)
+    function(**passed(op, arguments | on_meta))
     for name in tensors:
         with refused(f"^{op}: `.*` must be on (cpu|meta) like `.*`, got (cpu|meta)$"):
-            function(**arguments | {name: on_meta[name]})
+            function(**passed(op, arguments | {name: on_meta[name]}))
 
 
 @each_way_in
@@ -174,7 +174,7 @@ def test_storage_offsets_are_honoured(way, op):
     arguments = example(op)
     for name, tensor in tensors_of(arguments).items():
         arguments[name] = tensor.new_empty(tensor.numel() + 3)[3:].view_as(tensor).copy_(tensor)
-    getattr(way, op)(**arguments)
+    getattr(way, op)(**passed(op, arguments))
     assert_same_tensors(arguments, called(op, example(op)))
 
 

@@ -21,11 +21,19 @@ struct CacheOptions {
   float value_scale = 1.0F;
 };
 
+/// For int8 caches: f32 `[pages, kv_heads, page_size]`. Each row gets the scale
+/// s = max |x| / 127 here, and is stored as round(x / s).
+struct SlotScales {
+  Tensor keys;
+  Tensor values;
+};
+
 /// Stores token t of `key` and `value` `[tokens, kv_heads, head_size]` at `slots[t]`, which is
 /// page · page_size + offset. A negative slot is skipped; of equal slots the last wins.
 TILEWRIGHT_API void write_kv_cache(const Tensor& key_cache, const Tensor& value_cache,
                                    const Tensor& key, const Tensor& value, const Tensor& slots,
-                                   const CacheOptions& options = {});
+                                   const CacheOptions& options = {},
+                                   const SlotScales& slot_scales = {});
 
 /// slots[t] = the slot of `positions[t]` in the pages of t's request. Request r owns tokens
 /// `query_starts[r]` up to `query_starts[r + 1]`, and row r of `page_table`. Other entries of

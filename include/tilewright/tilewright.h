@@ -16,3 +16,4 @@
 #include "tilewright/runtime.h"
 #include "tilewright/sampling.h"
 #include "tilewright/sparse_attention.h"
+#include "tilewright/upkeep.h"

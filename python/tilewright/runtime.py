@@ -38,6 +38,11 @@ def cuda_obstacle() -> str | None:
     return str(_native.function("cuda_obstacle")()) or None
 
 
+def cuda_attribute(attribute: int, device: int = -1) -> int:
+    """The value of a `cudaDeviceAttr`. A negative `device` is the current one."""
+    return int(_native.function("cuda_attribute")(attribute, device))
+
+
 def check_cuda_faults() -> None:
     """Raise `ValueError` if a CUDA kernel that has finished met a bad index or value.
 

@@ -110,6 +110,18 @@ Tensor Value::tensor() const {
   return tensor;
 }
 
+TensorList Value::tensors() const {
+  if (any_.type_index != kTVMFFIArray) mismatch();
+  // An object's cell follows its header.
+  const auto& array = *reinterpret_cast<const TVMFFISeqCell*>(any_.v_obj + 1);
+  TensorList list;
+  list.reserve(array.size);
+  for (const TVMFFIAny& each : std::span(static_cast<const TVMFFIAny*>(array.data), array.size)) {
+    list.push_back(Value(each).tensor());
+  }
+  return list;
+}
+
 std::int64_t Value::integer() const {
   if (any_.type_index != kTVMFFIInt && any_.type_index != kTVMFFIBool) mismatch();
   return any_.v_int64;

@@ -49,6 +49,8 @@ class Value {
   // Keeps `std::optional<float>` from constructing itself through a float, which would refuse None.
   explicit operator float() const = delete;
 
+  [[nodiscard]] TensorList tensors() const;
+
  private:
   [[nodiscard]] Tensor tensor() const;
   [[nodiscard]] std::int64_t integer() const;

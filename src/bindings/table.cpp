@@ -33,6 +33,10 @@ T read(const TVMFFIAny* values) {
       // NOLINTNEXTLINE(clang-diagnostic-missing-braces): nested options take values in turn.
       return T{Value(values[kIndex])...};
     }(std::make_index_sequence<value_count<T>()>{});
+  } else if constexpr (std::same_as<T, TensorList>) {
+    return Value(*values).tensors();
+  } else if constexpr (std::same_as<T, std::optional<TensorList>>) {
+    return values->type_index == kTVMFFINone ? T{} : T{read<TensorList>(values)};
   } else {
     return Value(*values);
   }
@@ -75,8 +79,10 @@ int call(Result (*function)(Parameters...), const TVMFFIAny* values, int count,
 TILEWRIGHT_BIND(activate)
 TILEWRIGHT_BIND(activate_quantize)
 TILEWRIGHT_BIND(add_lora)
+TILEWRIGHT_BIND(advance_requests)
 TILEWRIGHT_BIND(apply_penalties)
 TILEWRIGHT_BIND(combine_routes)
+TILEWRIGHT_BIND(copy_pages)
 TILEWRIGHT_BIND(dequantize)
 TILEWRIGHT_BIND(dequantize_weight)
 TILEWRIGHT_BIND(filter_logits)
@@ -85,6 +91,7 @@ TILEWRIGHT_BIND(gather_packed_rows)
 TILEWRIGHT_BIND(grouped_linear)
 TILEWRIGHT_BIND(linear)
 TILEWRIGHT_BIND(map_slots)
+TILEWRIGHT_BIND(mask_vocabulary)
 TILEWRIGHT_BIND(mix_experts)
 TILEWRIGHT_BIND(pack_weight)
 TILEWRIGHT_BIND(paged_attention)
@@ -102,6 +109,7 @@ TILEWRIGHT_BIND(sample)
 TILEWRIGHT_BIND(sort_routes)
 TILEWRIGHT_BIND(sparse_attention)
 TILEWRIGHT_BIND(store_latent)
+TILEWRIGHT_BIND(transpose_pages)
 TILEWRIGHT_BIND(unsort_routes)
 TILEWRIGHT_BIND(write_kv_cache)
 TILEWRIGHT_BIND(write_latent_cache)
@@ -109,6 +117,7 @@ TILEWRIGHT_BIND(write_latent_cache)
 TILEWRIGHT_BIND(active_isa)
 TILEWRIGHT_BIND(bind_memory)
 TILEWRIGHT_BIND(check_cuda_faults)
+TILEWRIGHT_BIND(cuda_attribute)
 TILEWRIGHT_BIND(cuda_obstacle)
 TILEWRIGHT_BIND(isa_obstacle)
 TILEWRIGHT_BIND(set_isa)

@@ -13,6 +13,7 @@ from calls import (
     each_op,
     example,
     on_gpu,
+    passed,
     tensors_of,
 )
 from harness import refused
@@ -51,7 +52,7 @@ def test_runs_on_the_callers_stream_without_waiting(way, op):
         torch.cuda._sleep(200_000_000)
         for name, tensor in tensors_of(arguments).items():
             tensor.copy_(source[name])  # On any other stream, the op would run before this.
-        getattr(way, op)(**arguments)
+        getattr(way, op)(**passed(op, arguments))
     assert not side.query(), "the call waited for the GPU"
     side.synchronize()
     assert_same_tensors(arguments, expected)

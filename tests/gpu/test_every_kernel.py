@@ -96,6 +96,21 @@ def test_mix_experts(anywhere, kind, x_code):
 
 
 @pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+def test_writing_classic_pages(dtype):
+    chunk, key = 16 // dtype.itemsize, torch.randn(20, 2, 48).bfloat16()
+    arguments = {
+        "key_cache": torch.zeros(2, 2, 48 // chunk, 16, chunk, dtype=dtype),
+        "value_cache": torch.zeros(2, 2, 48, 16, dtype=dtype),
+    }
+    arguments |= {"key": key, "value": key, "slots": torch.randperm(32)[:20]}
+    if dtype is torch.int8:
+        arguments |= {f"{name}_slot_scales": torch.zeros(2, 2, 16) for name in ("key", "value")}
+    op = "write_kv_cache"
+    assert_same_tensors(called(op, on_gpu(arguments)), called(op, arguments))
+
+
+@pytest.mark.usefixtures("gpu")
 def test_sorting_across_blocks_and_windows():
     arguments = {
         "order": torch.zeros(13000).int(),

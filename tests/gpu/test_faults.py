@@ -9,10 +9,13 @@ from calls import called, example, on_gpu, tensors_of
 from tilewright import runtime
 
 FAULTS = [
+    ("advance_requests", "key_counts", 48, "`key_counts` must be 0 or more"),
+    ("advance_requests", "page_table", 2**62, "`page_table` must give slots"),
     ("apply_penalties", "generated_tokens", 528, "token ids must be below"),
     ("apply_penalties", "repetition", 0, "`repetition` must be positive"),
     ("apply_penalties", "presence", math.inf, "must be finite"),
     ("combine_routes", "positions", 30, "`positions` must stay within"),
+    ("copy_pages", "pairs", 5, "`pairs` must name pages"),
     ("dequantize_weight", "groups", 11, "`groups` must"),
     ("filter_logits", "top_p", 2, "`top_p` must be 0 to 1"),
     ("gather_columns", "columns", 528, "`columns` must stay within"),
@@ -37,6 +40,7 @@ FAULTS = [
     ("sort_routes", "ids", 2**32, "`ids` must be below"),
     ("sparse_attention", "page_table", 4, "`indices` must"),
     ("store_latent", "slots", 10, "`slots` must be below"),
+    ("transpose_pages", "pages", -1, "`pages` must name pages"),
     ("unsort_routes", "total", 21, "`total` must stay within"),
     ("write_kv_cache", "slots", 80, "`slots` must be below"),
     ("write_latent_cache", "slots", 2**40, "`slots` must be below"),

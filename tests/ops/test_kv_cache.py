@@ -38,6 +38,47 @@ def test_row_major_writes(anywhere, seed, shape, tokens, dtype, cache_dtype, lay
         assert_same_bits(cache, wanted)
 
 
+@given(
+    seed=seeds,
+    page_size=st.sampled_from([1, 8, 16, 21, 32]),
+    sizes=st.tuples(st.sampled_from([16, 80, 144]), st.integers(1, 150)),
+    dtype=st.sampled_from(FLOATS),
+    cache_dtype=st.sampled_from([*FLOATS, *FP8S, torch.int8]),
+    classic=st.booleans(),
+)
+def test_classic_and_int8_writes(anywhere, seed, page_size, sizes, dtype, cache_dtype, classic):
+    torch.manual_seed(seed)
+    is_int8, chunk = cache_dtype is torch.int8, 16 // cache_dtype.itemsize
+    shapes = [(page_size, size) for size in sizes]
+    if classic or not is_int8:
+        shapes = [(sizes[0] // chunk, page_size, chunk), (sizes[1], page_size)]
+    caches = [anywhere.poisoned((3, 2, *shape), cache_dtype) for shape in shapes]
+    steps = anywhere.poisoned((2, 3, page_size, 2), torch.float32)
+    options = {"key_scale": 0.25, "value_scale": 3.0} if cache_dtype in FP8S else {}
+    if is_int8:
+        options = {"key_slot_scales": steps[0].mT, "value_slot_scales": steps[1].mT}
+    slots = (
+        torch.arange(3 * page_size).roll(seed % 2) if seed % 3 else torch.randperm(3 * page_size)
+    )
+    sources = [anywhere.sliced((len(slots), 2, size), dtype) for size in sizes]
+    sources[0][-1, 0], skipped = 0, int(slots[0])
+
+    ops.write_kv_cache(*caches, *sources, slots.where(slots != skipped, -1), **options)
+
+    if caches[0].ndim == 5:
+        caches = [caches[0].transpose(2, 3).flatten(3), caches[1].mT]
+    for cache, source, step, scale in zip(caches, sources, steps, (0.25, 3.0), strict=True):
+        if is_int8:
+            stored, scales = references.int8_rows(source)
+            assert_same_bits(step.flatten(0, 1)[slots[1:]], scales[1:])
+        else:
+            stored = references.to_fp8(source, cache_dtype, scale) if options else source
+        by_slot = cache.transpose(1, 2).flatten(0, 1)
+        assert_same_bits(by_slot[slots[1:]], stored[1:].to(cache_dtype))
+        assert is_poison(by_slot[skipped])
+        assert is_poison(step.flatten(0, 1)[skipped])
+
+
 @pytest.mark.parametrize("cache_dtype", FP8S, ids=["e4m3", "e5m2"])
 def test_fp8_rounds_every_f16_to_nearest_even_and_saturates(anywhere, cache_dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).view(1, 1, -1)
@@ -111,6 +152,10 @@ def test_bad_arguments(cpu):
         ops.write_kv_cache(caches[0], caches[0], key, key, torch.tensor([0, 1]))
     with refused("`value_scale` must be positive and finite, got 0"):
         ops.write_kv_cache(*caches.to(FP8S[0]), key, key, torch.tensor([0, 1]), value_scale=0)
+    with refused("`key_slot_scales` must be a tensor", error=TypeError):
+        ops.write_kv_cache(*caches.to(torch.int8), key, key, torch.tensor([0, 1]))
+    with refused("`value_slot_scales` must come only with int8 caches", caches):
+        ops.write_kv_cache(*caches, key, key, torch.tensor([0, 1]), value_slot_scales=torch.ones(1))
 
     slots, starts = cpu.poisoned((2,), torch.int32), torch.tensor([0, 2])
     with refused("map_slots: `positions` must fall within the 1 pages of a request, got 16"):

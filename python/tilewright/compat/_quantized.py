@@ -36,6 +36,15 @@ def check_rank(op: str, rank: int, **tensors: Tensor) -> None:
             )
 
 
+def check_shape(op: str, shape: tuple[int, ...], **tensors: Tensor) -> None:
+    """For tensors of which the native op would accept other shapes too."""
+    for name, tensor in tensors.items():
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{op}: `{name}` must have shape {list(shape)}, got {list(tensor.shape)}"
+            )
+
+
 def check_dtype(op: str, name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
     """For tensors to which the native op would give another meaning in another dtype."""
     if tensor.dtype not in dtypes:

@@ -40,6 +40,7 @@ from tilewright.ops._types import (
     WeightCode,
     WeightFormat,
 )
+from tilewright.ops._upkeep import advance_requests, copy_pages, mask_vocabulary, transpose_pages
 
 __all__ = [
     "SCALE_TILE",
@@ -54,8 +55,10 @@ __all__ = [
     "activate",
     "activate_quantize",
     "add_lora",
+    "advance_requests",
     "apply_penalties",
     "combine_routes",
+    "copy_pages",
     "dequantize",
     "dequantize_weight",
     "filter_logits",
@@ -64,6 +67,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "map_slots",
+    "mask_vocabulary",
     "mix_experts",
     "pack_weight",
     "paged_attention",
@@ -81,6 +85,7 @@ __all__ = [
     "sort_routes",
     "sparse_attention",
     "store_latent",
+    "transpose_pages",
     "unsort_routes",
     "write_kv_cache",
     "write_latent_cache",

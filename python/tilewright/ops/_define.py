@@ -15,9 +15,13 @@ from tilewright import _native
 Written = Annotated[Tensor, "written"]
 """A tensor that the op writes."""
 
+WrittenList = Annotated[list[Tensor], "written"]
+"""A list of them."""
+
 _Parameters = ParamSpec("_Parameters")
 _Fault = tuple[type[Exception], str, object]  # What to raise, what was expected and what came.
 _MAX_RANK = 8
+_META = torch.device("meta")
 _SCALARS: dict[Any, tuple[str, type]] = {
     bool: ("bool", numbers.Integral),
     int: ("int", numbers.Integral),
@@ -61,6 +65,7 @@ class _Parameter:
         self.optional = type(None) in alternatives
         self.type = alternatives[0] if self.optional else parameter.annotation
         self.choices = get_args(self.type) if get_origin(self.type) is Literal else ()
+        self.is_list = self.type in (WrittenList, list[Tensor])
 
     @property
     def default_text(self) -> str:
@@ -71,6 +76,8 @@ class _Parameter:
             kind = f"Tensor(a{index}!)"
         elif self.type is Tensor:
             kind = "Tensor"
+        elif self.is_list:
+            kind = f"Tensor(a{index}!)[]" if self.type == WrittenList else "Tensor[]"
         else:
             kind = "str" if self.choices else _SCALARS[self.type][0]
         return f"{kind}{'?' if self.optional else ''} {self.name}{self.default_text}"
@@ -84,6 +91,10 @@ class _Parameter:
                 return None
             got = repr(value) if isinstance(value, str) else _type_name(value)
             return ValueError, f"be one of {', '.join(self.choices)}", got
+        if self.is_list:
+            if not isinstance(value, list | tuple):
+                return TypeError, "be a list of tensors", _type_name(value)
+            return next(filter(None, map(_tensor_fault, value)), None)
         if self.type not in _SCALARS:
             return _tensor_fault(value)
         if not isinstance(value, _SCALARS[self.type][1]):
@@ -124,6 +135,8 @@ def op(definition: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
     schema = ", ".join(parameter.schema(i) for i, parameter in enumerate(parameters))
     _torch_library.define(f"{name}({schema}) -> ()")
 
+    takes_lists = any(parameter.is_list for parameter in parameters)
+
     def explain(*values: object) -> None:
         for parameter, value in zip(parameters, values, strict=True):
             if fault := parameter.fault(value):
@@ -133,10 +146,16 @@ def op(definition: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
     def fake(*values: object) -> None:
         # One meta tensor brings a call here, and real outputs would silently stay unwritten.
         given = zip(parameters, values, strict=False)  # PyTorch leaves out trailing defaults.
-        devices = [(each.name, value.device) for each, value in given if isinstance(value, Tensor)]
+        devices = [
+            (each.name, tensor.device)
+            for each, value in given
+            for tensor in (value if isinstance(value, list | tuple) else [value])
+            if isinstance(tensor, Tensor)
+        ]
         first, expected = devices[0]
         for other, device in devices:
-            if device != expected:
+            # Ops on lists of caches work between the host and a GPU.
+            if device != expected and not (takes_lists and _META not in (device, expected)):
                 raise ValueError(
                     f"{name}: `{other}` must be on {expected} like `{first}`, got {device}"
                 )

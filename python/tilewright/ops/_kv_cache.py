@@ -15,6 +15,8 @@ def write_kv_cache(
     layout: Layout = "rows",
     key_scale: float = 1.0,
     value_scale: float = 1.0,
+    key_slot_scales: Written | None = None,
+    value_slot_scales: Written | None = None,
 ) -> None:
     """Store token t of `key` and `value` `[tokens, kv_heads, head_size]` at `slots[t]`.
 
@@ -23,6 +25,12 @@ def write_kv_cache(
 
     With `layout="rows"` the first three strides are free, so an NHD cache is a transposed view.
     `"packed"` is faster to read; its last two dimensions are contiguous, in a private order.
+
+    Keys of five dimensions mean vLLM's classic caches: `[pages, kv_heads, head_size / x, page_size,
+    x]`, where x elements are 16 bytes, and values `[pages, kv_heads, head_size, page_size]`.
+
+    int8 caches come with slot scales, f32 `[pages, kv_heads, page_size]`. Each row gets the scale
+    s = max |x| / 127 there, and is stored as round(x / s).
 
     Keys of five dimensions mean vLLM's classic caches, which are contiguous within a head:
     `[pages, kv_heads, head_size / x, page_size, x]`, where x elements are 16 bytes, and values

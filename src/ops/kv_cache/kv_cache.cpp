@@ -56,12 +56,9 @@ CachePair check_classic(const Argument& keys, const Argument& values, const Tens
           PagedCache::classic(value_cache, options.value_scale)};
 }
 
-}  // namespace
-
-CachePair check_caches(const Checks& checks, const Argument& keys, const Argument& values,
-                       const Tensor& key_cache, const Tensor& value_cache,
-                       const CacheOptions& options) {
-  keys.floating_or_float8();
+CachePair check_any_caches(const Checks& checks, const Argument& keys, const Argument& values,
+                           const Tensor& key_cache, const Tensor& value_cache,
+                           const CacheOptions& options) {
   values.dtype(key_cache.dtype);
   const bool classic = key_cache.rank == 5 && options.layout == Layout::kRows;
   const CachePair caches =
@@ -74,23 +71,49 @@ CachePair check_caches(const Checks& checks, const Argument& keys, const Argumen
   return caches;
 }
 
+void check_slot_scales(Checks& checks, const char* name, const Tensor& scales,
+                       const PagedCache& cache) {
+  if (cache.dtype() != DType::kInt8) {
+    return checks.require(!scales, name, "come only with int8 caches", "a tensor");
+  }
+  checks.output(name, scales)
+      .dtype(DType::kFloat32)
+      .shape({cache.page_count, cache.heads, cache.page_size});
+  checks.require(cache.layout == Layout::kRows, "layout", "be rows for int8 caches", "packed");
+}
+
+}  // namespace
+
+CachePair check_caches(const Checks& checks, const Argument& keys, const Argument& values,
+                       const Tensor& key_cache, const Tensor& value_cache,
+                       const CacheOptions& options) {
+  return check_any_caches(checks, keys.floating_or_float8(), values, key_cache, value_cache,
+                          options);
+}
+
 void write_kv_cache(const Tensor& key_cache, const Tensor& value_cache, const Tensor& key,
-                    const Tensor& value, const Tensor& slots, const CacheOptions& options) {
+                    const Tensor& value, const Tensor& slots, const CacheOptions& options,
+                    const SlotScales& slot_scales) {
   Checks checks(WriteKvCacheParams::kName);
   const Argument keys = checks.output("key_cache", key_cache);
-  const CachePair caches = check_caches(checks, keys, checks.output("value_cache", value_cache),
-                                        key_cache, value_cache, options);
+  if (key_cache.dtype != DType::kInt8) keys.floating_or_float8();
+  const CachePair caches = check_any_caches(checks, keys, checks.output("value_cache", value_cache),
+                                            key_cache, value_cache, options);
   const int64_t heads = key_cache.size(1);
   checks.input("key", key).floating().shape({kAnySize, heads, caches.keys.width}).dense();
   const int64_t tokens = key.size(0);
   checks.input("value", value).dtype(key.dtype).shape({tokens, heads, caches.values.width}).dense();
   checks.input("slots", slots).integer().shape({tokens});
+  check_slot_scales(checks, "key_slot_scales", slot_scales.keys, caches.keys);
+  check_slot_scales(checks, "value_slot_scales", slot_scales.values, caches.values);
   const Device device = checks.finish();
   const WriteKvCacheParams params{.key_cache = caches.keys,
                                   .value_cache = caches.values,
                                   .key = HeadRows(key),
                                   .value = HeadRows(value),
-                                  .slots = Integers(slots)};
+                                  .slots = Integers(slots),
+                                  .key_scales = ScaleTable(slot_scales.keys),
+                                  .value_scales = ScaleTable(slot_scales.values)};
   if (device.kind == DeviceKind::kCpu) {
     checks.below("slots", slots, caches.keys.page_count * caches.keys.page_size);
   }

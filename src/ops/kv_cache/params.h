@@ -96,6 +96,18 @@ CachePair check_caches(const Checks& checks, const Argument& keys, const Argumen
                        const Tensor& key_cache, const Tensor& value_cache,
                        const CacheOptions& options);
 
+/// Where the rows of an int8 cache have their scales.
+struct ScaleTable {
+  explicit ScaleTable(const Tensor& tensor) : pages(tensor), stride(tensor.strides[2]) {}
+
+  [[nodiscard]] TILEWRIGHT_INLINE float& at(int64_t page, int64_t head, int64_t offset) const {
+    return reinterpret_cast<float*>(pages.at(page, head))[offset * stride];
+  }
+
+  HeadRows pages;
+  int64_t stride;
+};
+
 struct WriteKvCacheParams {
   static constexpr const char* kName = "write_kv_cache";
   PagedCache key_cache;
@@ -103,6 +115,8 @@ struct WriteKvCacheParams {
   HeadRows key;
   HeadRows value;
   Integers slots;
+  ScaleTable key_scales;
+  ScaleTable value_scales;
 };
 
 struct MapSlotsParams {

@@ -16,6 +16,7 @@ from tilewright.bench.cases import (
     quantized,
     routing,
     sampling,
+    upkeep,
 )
 
 FAMILIES: dict[str, Callable[[Setup], Builders]] = {
@@ -32,6 +33,7 @@ FAMILIES: dict[str, Callable[[Setup], Builders]] = {
     "attention": attention.cases,
     "latent": latent.cases,
     "cache": cache.cases,
+    "upkeep": upkeep.cases,
     "sampling": sampling.cases,
     "model": model.cases,
 }

@@ -13,10 +13,17 @@ from tilewright.compat.vllm_ascend._rows import (
     npu_gemma_rms_norm,
 )
 from tilewright.compat.vllm_ascend._sparse import npu_sparse_flash_attention
+from tilewright.compat.vllm_ascend._upkeep import (
+    get_masked_input_and_mask,
+    swap_blocks,
+    transpose_kv_cache_by_block,
+    weak_ref_tensor,
+)
 
 __all__ = [
     "bgmv_expand",
     "bgmv_shrink",
+    "get_masked_input_and_mask",
     "grouped_matmul_swiglu_quant",
     "grouped_matmul_swiglu_quant_weight_nz_tensor_list",
     "moe_gating_top_k",
@@ -28,4 +35,7 @@ __all__ = [
     "npu_sparse_flash_attention",
     "sgmv_expand",
     "sgmv_shrink",
+    "swap_blocks",
+    "transpose_kv_cache_by_block",
+    "weak_ref_tensor",
 ]

@@ -1,5 +1,15 @@
 """The op layer of vLLM 0.6.3 (`vllm._custom_ops`), with the additions of Iluvatar's port."""
 
+from tilewright.compat.vllm_classic._caches import (
+    copy_blocks,
+    paged_attention_rocm,
+    paged_attention_v1,
+    paged_attention_v2,
+    reshape_and_cache,
+    reshape_and_cache_flash,
+    reshape_and_cache_flashinfer,
+    swap_blocks,
+)
 from tilewright.compat.vllm_classic._checkpoints import (
     aqlm_dequant,
     aqlm_gemm,
@@ -59,9 +69,17 @@ from tilewright.compat.vllm_classic._quantize import (
     scaled_int8_quant,
 )
 from tilewright.compat.vllm_classic._scalar_type import ScalarType, scalar_types
+from tilewright.compat.vllm_classic._steps import (
+    advance_step_flashattn,
+    advance_step_flashinfer,
+    get_device_attribute,
+    get_max_shared_memory_per_block_device_attribute,
+)
 
 __all__ = [
     "ScalarType",
+    "advance_step_flashattn",
+    "advance_step_flashinfer",
     "aqlm_dequant",
     "aqlm_gemm",
     "awq_dequantize",
@@ -70,6 +88,7 @@ __all__ = [
     "awq_marlin_repack",
     "batched_rotary_embedding",
     "convert_fp8",
+    "copy_blocks",
     "cutlass_scaled_mm",
     "cutlass_scaled_mm_azp",
     "cutlass_scaled_mm_supports_fp8",
@@ -80,6 +99,8 @@ __all__ = [
     "gelu_new",
     "gelu_quick",
     "gelu_tanh_and_mul",
+    "get_device_attribute",
+    "get_max_shared_memory_per_block_device_attribute",
     "ggml_dequantize",
     "ggml_mul_mat_a8",
     "ggml_mul_mat_vec_a8",
@@ -98,7 +119,13 @@ __all__ = [
     "marlin_gemm_moe",
     "marlin_qqq_gemm",
     "moe_align_block_size",
+    "paged_attention_rocm",
+    "paged_attention_v1",
+    "paged_attention_v2",
     "permute_cols",
+    "reshape_and_cache",
+    "reshape_and_cache_flash",
+    "reshape_and_cache_flashinfer",
     "rms_norm",
     "rotary_embedding",
     "sbgmv_expand",
@@ -107,5 +134,6 @@ __all__ = [
     "scaled_fp8_quant",
     "scaled_int8_quant",
     "silu_and_mul",
+    "swap_blocks",
     "topk_softmax",
 ]

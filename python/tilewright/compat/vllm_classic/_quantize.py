@@ -9,7 +9,7 @@ from tilewright import ops
 from tilewright.compat._quantized import choose
 from tilewright.compat._scales import require_count
 
-_FP8_KINDS = {
+FP8_KINDS = {
     "auto": torch.float8_e4m3fn,
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -71,7 +71,7 @@ def scaled_int8_quant(
 
 def convert_fp8(output: Tensor, input: Tensor, scale: float = 1.0, kv_dtype: str = "fp8") -> None:
     """To a tensor of bytes, fp8(input / scale). From one, its values times `scale`."""
-    kind = choose("convert_fp8", "kv_dtype", kv_dtype, _FP8_KINDS)
+    kind = choose("convert_fp8", "kv_dtype", kv_dtype, FP8_KINDS)
     scales = input.new_full((1,), scale, dtype=torch.float32)
     if output.is_contiguous() and input.is_contiguous() and output.shape == input.shape:
         output, input = output.view(-1), input.view(-1)  # A cache's own rows are short.

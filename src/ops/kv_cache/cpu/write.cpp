@@ -6,7 +6,9 @@
 #include "cpu/panel_copy.h"
 #include "cpu/simd/simd.h"
 #include "cpu/threads.h"
+#include "ops/kv_cache/cpu/classic_pages.h"
 #include "ops/kv_cache/cpu/page_layout.h"
+#include "ops/kv_cache/int8_rows.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
@@ -24,6 +26,21 @@ void convert_as(std::byte* target, const std::byte* source, DType dtype, int64_t
   });
 }
 
+// Returns the scale.
+float quantize_to_int8(std::byte* target, const std::byte* source, DType dtype, int64_t count) {
+  return visit_float(dtype, [&]<class T>() {
+    const T* const values = reinterpret_cast<const T*>(source);
+    F32 amax{};
+    vectorize<kLanes>(
+        count, [&](int64_t i, auto lanes) { amax = greater(abs(load(values + i, lanes)), amax); });
+    const Int8Row row(max_of(amax));
+    vectorize<kLanes>(count, [&](int64_t i, auto lanes) {
+      store_bytes(target + i, I32(row.code_of(load(values + i, lanes))) & 0xFF, lanes);
+    });
+    return row.scale();
+  });
+}
+
 /// Up to a panel's worth of tokens that go to consecutive slots of one page.
 struct TokenRun {
   int64_t first_token;
@@ -33,17 +50,23 @@ struct TokenRun {
   int64_t head;
 };
 
-// The run's rows in the cache's dtype: the source's own, or conversions in `scratch`.
-ChannelRows stored_rows(const PagedCache& cache, const HeadRows& source, const TokenRun& run,
-                        std::byte* scratch) {
+// The run's rows in the cache's dtype: the source's own, or conversions in `scratch`. The scales
+// of int8 rows go straight to their place.
+ChannelRows stored_rows(const PagedCache& cache, const ScaleTable& scales, const HeadRows& source,
+                        const TokenRun& run, std::byte* scratch) {
   ChannelRows rows{};
   for (int64_t i = 0; i < run.count; ++i) {
     rows[i] = source.at(run.first_token + i, run.head);
     if (source.dtype == cache.dtype()) continue;
     std::byte* target = scratch + i * cache.row_bytes;
-    visit_float_or_float8(cache.dtype(), [&]<class Target>() {
-      convert_as<Target>(target, rows[i], source.dtype, cache.width, cache.scale);
-    });
+    if (cache.dtype() == DType::kInt8) {
+      scales.at(run.page, run.head, run.offset + i) =
+          quantize_to_int8(target, rows[i], source.dtype, cache.width);
+    } else {
+      visit_float_or_float8(cache.dtype(), [&]<class Target>() {
+        convert_as<Target>(target, rows[i], source.dtype, cache.width, cache.scale);
+      });
+    }
     rows[i] = target;
   }
   return rows;
@@ -55,7 +78,17 @@ void write_rows(const PagedCache& cache, const TokenRun& run, const ChannelRows&
   }
 }
 
+void write_classic(const PagedCache& cache, const TokenRun& run, const ChannelRows& rows) {
+  const int64_t size = size_of(cache.dtype());
+  const auto put = cache.chunk > 1 ? put_classic_keys
+                   : size == 1     ? put_classic_values<std::uint8_t>
+                   : size == 2     ? put_classic_values<std::uint16_t>
+                                   : put_classic_values<std::uint32_t>;
+  put(cache, cache.element(run.page, run.head, run.offset, 0), std::span(rows).first(run.count));
+}
+
 void write_keys(const PagedCache& cache, const TokenRun& run, const ChannelRows& rows) {
+  if (cache.is_classic()) return write_classic(cache, run, rows);
   if (!has_key_panels(cache)) return write_rows(cache, run, rows);
   std::byte* panel = key_panel(cache, run.page, run.head, run.offset);
   if (run.count == kPanelWidth) return pack_channels(cache.dtype(), panel, rows, cache.width);
@@ -65,6 +98,7 @@ void write_keys(const PagedCache& cache, const TokenRun& run, const ChannelRows&
 }
 
 void write_values(const PagedCache& cache, const TokenRun& run, const ChannelRows& rows) {
+  if (cache.is_classic()) return write_classic(cache, run, rows);
   if (!has_value_panels(cache)) return write_rows(cache, run, rows);
   put_steps(cache.dtype(), value_panels(cache, cache.row(run.page, run.head, 0)), run.offset,
             std::span(rows).first(run.count));
@@ -87,9 +121,10 @@ void write_share(const WriteKvCacheParams& params, int64_t head, int64_t share, 
     const int64_t room =
         std::min({kPanelWidth - slot % kPanelWidth, page_size - run.offset, tokens - token});
     while (run.count < room && params.slots[token + run.count] == slot + run.count) ++run.count;
-    write_keys(params.key_cache, run, stored_rows(params.key_cache, params.key, run, scratch));
+    write_keys(params.key_cache, run,
+               stored_rows(params.key_cache, params.key_scales, params.key, run, scratch));
     write_values(params.value_cache, run,
-                 stored_rows(params.value_cache, params.value, run, scratch));
+                 stored_rows(params.value_cache, params.value_scales, params.value, run, scratch));
     token += run.count - 1;
   }
 }
