@@ -70,7 +70,7 @@ RELATIVES = {
     "olmoe": _ROUTES | {"num_experts": 5, "head_dim": 18},
     "granitemoe": _EXPERTS
     | {f"{part}_multiplier": 0.6 for part in ("embedding", "residual", "attention")}
-    | {"logits_scaling": 2.0},
+    | {"logits_scaling": 2.0, "head_dim": 18},
 }
 """The same, for those that differ too little from one above to need every test."""
 

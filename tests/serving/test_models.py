@@ -1,11 +1,9 @@
 """`LLM.generate` on tiny checkpoints, against transformers in f32."""
 
 import pytest
-import torch
 
 import tiny_models
 from served import is_fused, logprob_errors
-from tilewright import ops
 from tiny_models import YARN
 
 FUSED = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "mixtral", "qwen3_moe", "gpt_oss"]
@@ -45,8 +43,18 @@ def test_fused_and_unfused_with_chunks_windows_and_cached_prefixes(tiny_engine, 
         ("phi3", {}, False),
         ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}, True),
         ("qwen2_moe", {}, False),
+        ("granitemoe", {}, False),
     ],
-    ids=["biases", "odd heads", "yarn", "gpt2", "phi3", "dense then experts", "shared expert"],
+    ids=[
+        "biases",
+        "odd heads",
+        "yarn",
+        "gpt2",
+        "phi3",
+        "dense then experts",
+        "shared expert",
+        "granite",
+    ],
 )
 def test_variants(tiny_engine, family, changes, fused):
     with tiny_engine(family, changes) as llm:
@@ -79,8 +87,8 @@ def test_reloaded_weights_are_used(tiny_engine, checkpoint):
         assert logprob_errors(llm, tiny_models.model("qwen3_moe", seed=1))[0].abs().max() < 2e-4
 
 
-def test_a_missing_op_fails_at_load_by_name(tiny_engine, monkeypatch):
-    monkeypatch.setattr(ops, "rotary", lambda *_, **__: torch.ops._C.unheard_of())
-    message = "needs the op _C.unheard_of, which Tilewright does not have"
-    with pytest.raises(NotImplementedError, match=message), tiny_engine("llama"):
+def test_a_missing_op_fails_at_load_by_name(tiny_engine):
+    message = r"needs the op \w*_C\.\w+, which Tilewright does not have"
+    latent = {"num_key_value_heads": 4, "head_dim": 64, "q_lora_rank": 32}
+    with pytest.raises(NotImplementedError, match=message), tiny_engine("deepseek_v3", latent):
         pass
