@@ -164,7 +164,9 @@ def test_torch_ops_skips_meta_tensors_but_refuses_a_mix(op):
     on_meta = {name: tensor.to("meta") for name, tensor in tensors.items()}
     function(**passed(op, arguments | on_meta))
     for name in tensors:
-        with refused(f"^{op}: `.*` must be on (cpu|meta) like `.*`, got (cpu|meta)$"):
+        # PyTorch does not dispatch on an optional list, so that one is refused by the op itself.
+        expected = "the CPU or a CUDA device" if name == "sources" else "(cpu|meta) like `.*`"
+        with refused(f"^{op}: `.*` must be on {expected}, got (cpu|meta)$"):
             function(**passed(op, arguments | {name: on_meta[name]}))
 
 
