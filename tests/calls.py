@@ -325,6 +325,15 @@ _EXAMPLES = {
         "steps": torch.arange(rows),
         **_filters(rows),
     },
+    "select_keys": lambda rows: {
+        "positions": torch.full((rows, 20), -5, dtype=torch.int32),
+        "query": _floats(rows, _HEADS, _HEAD_SIZE).mul(4).round(),
+        "weights": _floats(rows, _HEADS).mul(4).round(),
+        "keys": _floats(4, _PAGE_SIZE, _HEAD_SIZE).mul(4).round(),
+        "page_table": torch.rand(rows, 4).argsort(),
+        "key_counts": torch.randint(10, 4 * _PAGE_SIZE, (rows,)),
+        "query_ends": torch.arange(rows) + 1,
+    },
     "sort_routes": lambda rows: {
         "order": torch.full((3 * rows + 21,), -5),
         "ids": torch.randint(-1, 7, (rows, 3)),

@@ -5,6 +5,7 @@
 #include "tilewright/experts.h"
 #include "tilewright/gather.h"
 #include "tilewright/grouped_linear.h"
+#include "tilewright/indexer.h"
 #include "tilewright/kv_cache.h"
 #include "tilewright/latent_cache.h"
 #include "tilewright/linear.h"

@@ -5,6 +5,7 @@ import torch
 
 from calls import assert_same_tensors, called, each_op, example, on_gpu, tensors_of
 from harness import assert_same_bits
+from indexed import DTYPES, Request, check_selection
 from paged import Batch
 from quantized import each_kind, usual_weight
 from quantized_products import check_rows, inputs_of
@@ -129,3 +130,10 @@ def test_sampling_across_a_cluster():
     tokens = called("sample", on_gpu(arguments))["tokens"].cpu()
     ops.filter_logits(logits, logits, **options)
     assert logits[keys, tokens].isfinite().all()
+
+
+@pytest.mark.parametrize("anywhere", ["cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_indexer(anywhere, dtype):
+    requests = [Request(*n, 64, 128, dtype, exact=False) for n in [(1, 33000), (13, 5000)]]
+    check_selection(anywhere, requests, 2048, 64)

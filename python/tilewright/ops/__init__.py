@@ -9,6 +9,7 @@ from tilewright.ops._attention import paged_attention, sparse_attention
 from tilewright.ops._experts import mix_experts
 from tilewright.ops._gather import gather_columns
 from tilewright.ops._grouped_linear import add_lora, grouped_linear
+from tilewright.ops._indexer import select_keys
 from tilewright.ops._kv_cache import map_slots, write_kv_cache
 from tilewright.ops._latent_cache import quantize_latent, store_latent, write_latent_cache
 from tilewright.ops._linear import gather_packed_rows, linear, pack_weight
@@ -82,6 +83,7 @@ __all__ = [
     "rotary",
     "route_tokens",
     "sample",
+    "select_keys",
     "sort_routes",
     "sparse_attention",
     "store_latent",

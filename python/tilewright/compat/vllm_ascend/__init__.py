@@ -5,6 +5,10 @@ from tilewright.compat.vllm_ascend._experts import (
     grouped_matmul_swiglu_quant_weight_nz_tensor_list,
     moe_grouped_matmul,
 )
+from tilewright.compat.vllm_ascend._indexer import (
+    npu_lightning_indexer,
+    npu_lightning_indexer_quant,
+)
 from tilewright.compat.vllm_ascend._lora import bgmv_expand, bgmv_shrink, sgmv_expand, sgmv_shrink
 from tilewright.compat.vllm_ascend._routing import moe_gating_top_k, npu_moe_init_routing_custom
 from tilewright.compat.vllm_ascend._rows import (
@@ -31,6 +35,8 @@ __all__ = [
     "npu_add_rms_norm_bias",
     "npu_apply_top_k_top_p",
     "npu_gemma_rms_norm",
+    "npu_lightning_indexer",
+    "npu_lightning_indexer_quant",
     "npu_moe_init_routing_custom",
     "npu_sparse_flash_attention",
     "sgmv_expand",
