@@ -8,15 +8,6 @@
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
 
-// Calls `function` with an integer type as wide as the group that a channel keeps together.
-template <class Function>
-void visit_group(DType dtype, const Function& function) {
-  const int64_t bytes = group_depth(dtype) * size_of(dtype);
-  if (bytes == 4) return function.template operator()<std::uint32_t>();
-  if (bytes == 2) return function.template operator()<std::uint16_t>();
-  function.template operator()<std::uint8_t>();
-}
-
 int64_t panel_count(const PanelRun& panels) { return ceil_div(panels.channels, kPanelWidth); }
 
 // Calls `write(target, widened)` for each vector of the bf16 line that holds `step`. `widened(row)`

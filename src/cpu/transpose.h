@@ -9,6 +9,15 @@
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
+/// Calls `function` with an integer type as wide as the group that a channel keeps together.
+template <class Function>
+void visit_group(DType dtype, const Function& function) {
+  const int64_t bytes = group_depth(dtype) * size_of(dtype);
+  if (bytes == 4) return function.template operator()<std::uint32_t>();
+  if (bytes == 2) return function.template operator()<std::uint16_t>();
+  function.template operator()<std::uint8_t>();
+}
+
 template <class Unit>
 struct Vector {
   // AVX2 shuffles only within 16 bytes, so a wider vector would gain nothing there.

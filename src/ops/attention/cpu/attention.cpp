@@ -5,21 +5,19 @@
 // stops at its own diagonal.
 #include <atomic>
 #include <memory>
+#include <utility>
 
 #include "cpu/dispatch.h"
 #include "cpu/nvfp4.h"
 #include "cpu/subnormals.h"
 #include "cpu/threads.h"
+#include "ops/attention/cpu/latent_loader.h"
+#include "ops/attention/cpu/pattern.h"
 #include "ops/attention/cpu/softmax.h"
 #include "ops/attention/cpu/tile_loader.h"
-#include "ops/attention/sparse_params.h"
-#include "tilewright/error.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
-
-constexpr int64_t kMaxStripRows = 32;
-constexpr int64_t kScoresStride = spread_stride(kKeyTile * sizeof(float)) / sizeof(float);
 
 /// Rows' softmax states, with their sums of values.
 struct Accumulators {
@@ -34,16 +32,22 @@ struct Accumulators {
 };
 
 /// What all tasks of one call share.
+template <class Loader>
 struct Context {
-  Context(const PagedAttentionParams& params, Workspace& workspace)
-      : params(params),
-        multiplier(select_multiplier(params.query.dtype, params.keys.dtype())),
-        strip_rows(round_down(kMaxStripRows, multiplier.tile_rows)),
-        plan(plan_attention(params, strip_rows, workspace)),
+  static constexpr int64_t kScoresStride =
+      spread_stride(Loader::kTileKeys * sizeof(float)) / sizeof(float);
+
+  Context(const AttentionCall& call, Workspace& workspace)
+      : call(call),
+        params(call.params),
+        multiplier(select_multiplier(params.query.dtype, call.operand_dtype())),
+        strip_rows(Loader::strip_rows(multiplier)),
+        plan(plan_attention(call, short_strip_rows(multiplier), workspace)),
+        rope_start(round_up(params.keys.width, kDepthPadding)),
         sums_width(round_up(params.values.width, kPanelWidth)),
         sums_stride(spread_stride(sums_width * sizeof(float)) / sizeof(float)),
-        query_stride(left_stride_for(multiplier, params.keys.width)),
-        weights_stride(left_stride_for(multiplier, kKeyTile)),
+        query_stride(left_stride_for(multiplier, rope_start + call.rope_width())),
+        weights_stride(left_stride_for(multiplier, Loader::kTileKeys)),
         partials{workspace.take<SoftmaxState>(plan.partial_rows),
                  workspace.take<float>(plan.partial_rows * sums_width), sums_width} {
     const int64_t rows = round_up(plan.max_rows, kRowPadding);
@@ -51,16 +55,18 @@ struct Context {
     // Rows for the split in hand, then for the merged ones.
     states = workspace.take_each<SoftmaxState>(plan.workers, 2 * rows);
     sums = workspace.take_each<float>(plan.workers, 2 * rows * sums_stride);
-    scores = workspace.take_each<float>(plan.workers, kMaxStripRows * kScoresStride);
-    weights = workspace.take_each<std::byte>(plan.workers, kMaxStripRows * weights_stride);
-    tiles =
-        workspace.take_each<std::byte>(plan.workers, TileLoader::scratch_bytes(params, multiplier));
+    const int64_t strip = std::min(rows, round_up(strip_rows, kRowPadding));
+    scores = workspace.take_each<float>(plan.workers, strip * kScoresStride);
+    weights = workspace.take_each<std::byte>(plan.workers, strip * weights_stride);
+    tiles = workspace.take_each<std::byte>(plan.workers, Loader::scratch_bytes(call, multiplier));
   }
 
+  const AttentionCall& call;
   const PagedAttentionParams& params;
   const Multiplier& multiplier;
   int64_t strip_rows;
   AttentionPlan plan;
+  int64_t rope_start;  ///< In a query's row.
   int64_t sums_width;
   int64_t sums_stride;
   int64_t query_stride;
@@ -74,18 +80,19 @@ struct Context {
   PerWorker<std::byte> tiles;
 };
 
+template <class Loader>
 class TaskRunner {
  public:
-  TaskRunner(const Context& context, const AttentionTask& task, int worker)
+  TaskRunner(const Context<Loader>& context, const AttentionTask& task, int worker)
       : context_(context),
         params_(context.params),
         task_(task),
-        request_(params_.request(task.request)),
-        rows_(task.tokens.size() * params_.group_size),
+        request_(context.call.request(task.request)),
+        rows_(task.rows()),
         worker_(worker),
         own_{context.states[worker], context.sums[worker], context.sums_stride},
-        loader_(params_, task, context.multiplier, rows_ > context.strip_rows,
-                context.tiles[worker]) {}
+        pattern_(params_, task),
+        loader_(context.call, task, context.multiplier, context.tiles[worker]) {}
 
   void run() {
     const MultiplierScope scope(context_.multiplier, rows_);
@@ -116,24 +123,29 @@ class TaskRunner {
  private:
   template <class Visit>
   TILEWRIGHT_INLINE void for_each_row(Range rows, const Visit& visit) const {
-    const int64_t group = params_.group_size;
-    int64_t token = task_.tokens.begin + rows.begin / group;
-    int64_t member = rows.begin % group;
+    const Range heads = task_.heads;
+    int64_t token = task_.tokens.begin + rows.begin / heads.size();
+    int64_t head = heads.begin + rows.begin % heads.size();
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      visit(row, token, task_.kv_head * group + member);
-      if (++member == group) {
-        member = 0;
+      visit(row, token, head);
+      if (++head == heads.end) {
+        head = heads.begin;
         ++token;
       }
     }
   }
 
   void copy_queries() const {
-    const int64_t width = params_.keys.width;
+    const DType left = context_.multiplier.left;
+    const int64_t rope = context_.call.rope_width();
     for_each_row({0, rows_}, [&](int64_t row, int64_t token, int64_t head) {
-      copy_operand(context_.queries[worker_] + row * context_.query_stride,
-                   context_.multiplier.left, params_.query.at(token, head), params_.query.dtype,
-                   width, round_up(width, kDepthPadding));
+      std::byte* const target = context_.queries[worker_] + row * context_.query_stride;
+      copy_operand(target, left, params_.query.at(token, head), params_.query.dtype,
+                   params_.keys.width, context_.rope_start);
+      if (rope == 0) return;
+      copy_operand(target + context_.rope_start * size_of(left), left,
+                   context_.call.sparse->query_rope.at(token, head), params_.query.dtype, rope,
+                   round_up(rope, kDepthPadding));
     });
   }
 
@@ -142,15 +154,26 @@ class TaskRunner {
     std::fill_n(rows.sums, rows_ * rows.stride, 0.0F);
   }
 
+  // The first tile of `keys` that any row sees a part of.
+  [[nodiscard]] Range first_tile(Range keys) const {
+    const int64_t size = pattern_.tile_keys(Loader::kTileKeys);
+    while (!keys.empty()) {
+      const Range tile = keys.within({0, round_down(keys.begin, size) + size});
+      if (pattern_.shows_any(tile, request_.position_of(task_.tokens.begin))) return tile;
+      keys.begin = tile.end;
+    }
+    return {};
+  }
+
   void attend(int64_t split) {
     clear(own_);
-    const Range seen = request_.keys_seen_by(task_.tokens);
-    const Range keys = seen.within({split * task_.split_length, (split + 1) * task_.split_length});
-    if (keys.empty()) return;
-    const Range ahead = seen.within({0, task_.splits.end * task_.split_length});
-    for (int64_t start = round_down(keys.begin, kKeyTile); start < keys.end; start += kKeyTile) {
-      const Range tile = keys.within({start, start + kKeyTile});
-      loader_.load(tile, ahead.within({start + kKeyTile, start + 2 * kKeyTile}));
+    const Range keys =
+        request_.keys_seen_by(task_.tokens)
+            .within({split * task_.split_length, task_.splits.end * task_.split_length});
+    Range next = first_tile(keys);
+    while (!next.empty() && next.begin < (split + 1) * task_.split_length) {
+      const Range wanted = std::exchange(next, first_tile({next.end, keys.end}));
+      const Range tile = loader_.load(wanted, next);
       for (int64_t row = 0; row < rows_; row += context_.strip_rows) {
         const Range strip = {row, std::min(row + context_.strip_rows, rows_)};
         if (context_.multiplier.left == DType::kBFloat16) {
@@ -164,11 +187,12 @@ class TaskRunner {
 
   template <class Weight>
   [[gnu::flatten]] void attend_strip(Range rows, Range tile) {
-    const Range tokens = {task_.tokens.begin + rows.begin / params_.group_size,
-                          task_.tokens.begin + ceil_div(rows.end, params_.group_size)};
+    const Range tokens = {task_.tokens.begin + rows.begin / task_.heads.size(),
+                          task_.tokens.begin + ceil_div(rows.end, task_.heads.size())};
     const Range keys = request_.keys_seen_by(tokens).within(tile);
-    if (keys.empty()) return;
-    const Range columns = keys.rounded_out(TileLoader::kColumnStep);
+    if (keys.empty() || !pattern_.shows_any(keys, request_.position_of(tokens.begin))) return;
+    constexpr int64_t kScoresStride = Context<Loader>::kScoresStride;
+    const Range columns = keys.rounded_out(kColumnStep);
     float* const scores = context_.scores[worker_];
     std::byte* const weights = context_.weights[worker_];
 
@@ -187,10 +211,15 @@ class TaskRunner {
           .slope = params_.alibi_slopes.value_or(head, 0.0F),
           .first_distance = static_cast<float>(columns.begin - request_.position_of(token))};
       const int64_t line = row - rows.begin;
-      add_scores(own_.states[row], own_.sums_of(row), context_.sums_width,
-                 scores + line * kScoresStride, columns.size(),
-                 {visible.begin - columns.begin, visible.end - columns.begin}, rule,
-                 reinterpret_cast<Weight*>(weights + line * context_.weights_stride));
+      float* const own_scores = scores + line * kScoresStride;
+      const auto hide = [&] {
+        pattern_.for_each_hidden(visible, request_.position_of(token), head, [&](Range part) {
+          fill(own_scores + (part.begin - columns.begin), part.size(), -kInfinity);
+        });
+      };
+      add_scores(own_.states[row], own_.sums_of(row), context_.sums_width, own_scores,
+                 columns.size(), {visible.begin - columns.begin, visible.end - columns.begin}, rule,
+                 reinterpret_cast<Weight*>(weights + line * context_.weights_stride), hide);
     });
     loader_.multiply_values({.left = weights,
                              .left_stride = context_.weights_stride,
@@ -226,6 +255,12 @@ class TaskRunner {
   }
 
   void write_row(SoftmaxState& state, float* sums, int64_t token, int64_t head) const {
+    const bool wants_log_sum = params_.log_sum_exp.data != nullptr;
+    const bool is_sparse = context_.call.sparse != nullptr;
+    if (wants_log_sum && is_sparse) {
+      const float own = sum_of(state.weight);
+      params_.store_log_sum(token, head, own == 0 ? kInfinity : state.max + std::log2(own));
+    }
     const float sink = params_.sinks.value_or(head, -kInfinity) * kLog2E;
     if (sink > state.max) state.raise(sink, sums, context_.sums_width);
     const float weight =
@@ -242,38 +277,46 @@ class TaskRunner {
     } else {
       narrow(out, params_.out.dtype, sums, width, factor);
     }
-    if (params_.log_sum_exp.data != nullptr) {
+    if (wants_log_sum && !is_sparse) {
       params_.store_log_sum(token, head, state.max + std::log2(weight));
     }
   }
 
-  const Context& context_;
+  const Context<Loader>& context_;
   const PagedAttentionParams& params_;
   const AttentionTask& task_;
   Request request_;
   int64_t rows_;
   int worker_;
   Accumulators own_;
-  TileLoader loader_;
+  TaskPattern pattern_;
+  Loader loader_;
 };
+
+template <class Loader>
+void attend_all(const AttentionCall& call) {
+  Workspace workspace;
+  const Context<Loader> context(call, workspace);
+  const AttentionPlan& plan = context.plan;
+  parallel_for(std::ssize(plan.tasks), plan.workers, Schedule::kDynamic,
+               [&](int64_t task, int worker) {
+                 const FlushSubnormals flush;
+                 TaskRunner<Loader>(context, plan.tasks[task], worker).run();
+               });
+}
 
 }  // namespace
 
 template <>
 void run(const PagedAttentionParams& params) {
-  Workspace workspace;
-  const Context context(params, workspace);
-  const AttentionPlan& plan = context.plan;
-  parallel_for(std::ssize(plan.tasks), plan.workers, Schedule::kDynamic,
-               [&](int64_t task, int worker) {
-                 const FlushSubnormals flush;
-                 TaskRunner(context, plan.tasks[task], worker).run();
-               });
+  // Only the paged loader decodes fp8 once for all rows.
+  const bool latent = params.values_in_keys() && !is_float8(params.keys.dtype());
+  (latent ? attend_all<LatentLoader> : attend_all<TileLoader>)({params});
 }
 
 template <>
-void run(const SparseAttentionParams& /*params*/) {
-  throw Error("sparse_attention: there is no CPU kernel yet");
+void run(const SparseAttentionParams& params) {
+  attend_all<LatentLoader>({params.attention, &params});
 }
 
 }  // namespace tilewright::cpu::TILEWRIGHT_LEVEL

@@ -38,6 +38,15 @@ class CacheHead {
     }
   }
 
+  /// Writes the row of each of `keys`.
+  void list_rows(const std::byte** rows, Range keys) const {
+    for_each_run(keys, [&](const Run& run) {
+      for (int64_t i = 0; i < run.keys.size(); ++i) {
+        *rows++ = run.page + (run.offset + i) * cache_.row_stride;
+      }
+    });
+  }
+
  private:
   const PagedCache& cache_;
   Integers pages_;

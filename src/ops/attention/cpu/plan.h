@@ -9,16 +9,19 @@
 #include <span>
 
 #include "core/workspace.h"
-#include "ops/attention/params.h"
+#include "ops/attention/cpu/call.h"
 
 namespace tilewright::cpu {
 
 /// Keys are visited in tiles that start at multiples of this.
 inline constexpr int64_t kKeyTile = 256;
+/// Enough to make gathering a key tile a small cost. One token's heads may still be more.
+inline constexpr int64_t kMaxTaskRows = 256;
 
 struct AttentionTask {
   int64_t request;
   int64_t kv_head;
+  Range heads;  ///< Query heads, which all read `kv_head`.
   Range tokens;
   int64_t split_length;  ///< Split s covers the keys from s times this.
   Range splits;          ///< The ones that this task runs.
@@ -27,6 +30,8 @@ struct AttentionTask {
   int64_t first_partial;
   int64_t* pending_splits;
   int64_t cost;
+
+  [[nodiscard]] int64_t rows() const { return tokens.size() * heads.size(); }
 };
 
 struct AttentionPlan {
@@ -37,7 +42,6 @@ struct AttentionPlan {
 };
 
 /// `strip_rows` is how many rows the kernel takes through a key tile together.
-AttentionPlan plan_attention(const PagedAttentionParams& params, int64_t strip_rows,
-                             Workspace& workspace);
+AttentionPlan plan_attention(const AttentionCall& call, int64_t strip_rows, Workspace& workspace);
 
 }  // namespace tilewright::cpu

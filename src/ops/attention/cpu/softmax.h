@@ -60,14 +60,16 @@ struct LogitRule {
 
 /// Adds `count` scores, which are whole pairs of vectors, to a row's state, and writes the weights
 /// that their values get. Only scores in `visible` count; the others may be anything.
-template <class Weight>
+/// `hide()` may set more of them to -∞, once they are logits.
+template <class Weight, class Hide>
 TILEWRIGHT_INLINE void add_scores(SoftmaxState& state, float* sums, int64_t width, float* scores,
                                   int64_t count, Range visible, const LogitRule& rule,
-                                  Weight* weights) {
+                                  Weight* weights, const Hide& hide) {
   if (visible.empty()) visible = {};
   const float factor = rule.apply(scores, count);
   fill(scores, visible.begin, -kInfinity);
   fill(scores + visible.end, count - visible.end, -kInfinity);
+  hide();
 
   Pair best = {splat(-kInfinity), splat(-kInfinity)};
   for (int64_t i = 0; i < count; i += kPairLanes) {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cpu/panel_copy.h"
+#include "ops/attention/cpu/classic_pages.h"
 #include "ops/kv_cache/cpu/page_layout.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
@@ -23,16 +24,6 @@ int64_t pointer_bytes(int64_t value_width) {
   return round_up(2 * ceil_div(value_width, kPanelWidth) * sizeof(void*), kCacheLine);
 }
 
-// rows[key - origin] = the row of each of `keys`.
-void list_rows(RowTable& rows, const CacheHead& head, int64_t origin, Range keys) {
-  const int64_t stride = head.cache().row_stride;
-  head.for_each_run(keys, [&](const CacheHead::Run& run) {
-    for (int64_t i = 0; i < run.keys.size(); ++i) {
-      rows[run.keys.begin + i - origin] = run.page + (run.offset + i) * stride;
-    }
-  });
-}
-
 // A gather and its product each prefetch half as much as they read, to keep memory busy throughout.
 // Products cannot prefetch rows that lie apart.
 int64_t gather_share(const CacheHead& head, int64_t keys) {
@@ -43,8 +34,8 @@ bool product_prefetches(bool from_panels, int64_t panel) { return from_panels ||
 
 }  // namespace
 
-int64_t TileLoader::scratch_bytes(const PagedAttentionParams& params,
-                                  const Multiplier& multiplier) {
+int64_t TileLoader::scratch_bytes(const AttentionCall& call, const Multiplier& multiplier) {
+  const PagedAttentionParams& params = call.params;
   const auto both = [&](DType dtype) {
     return tile_bytes(dtype, params.keys.width) + tile_bytes(dtype, params.values.width);
   };
@@ -52,42 +43,51 @@ int64_t TileLoader::scratch_bytes(const PagedAttentionParams& params,
          (multiplier.decoded != nullptr ? both(multiplier.decoded->right) : 0);
 }
 
-TileLoader::TileLoader(const PagedAttentionParams& params, const AttentionTask& task,
-                       const Multiplier& multiplier, bool shared, std::byte* scratch)
-    : key_head_(params.keys, params.pages_of(task.request), task.kv_head),
-      value_head_(params.values, params.pages_of(task.request), task.kv_head),
+TileLoader::TileLoader(const AttentionCall& call, const AttentionTask& task,
+                       const Multiplier& multiplier, std::byte* scratch)
+    : key_head_(call.params.keys, call.params.pages_of(task.request), task.kv_head),
+      value_head_(call.params.values, call.params.pages_of(task.request), task.kv_head),
       stored_(multiplier),
-      active_(shared && multiplier.decoded != nullptr ? *multiplier.decoded : multiplier),
-      shared_(shared),
-      key_depth_(round_up(params.keys.width, line_depth(multiplier.right))),
-      value_panel_count_(ceil_div(params.values.width, kPanelWidth)),
+      shared_(task.rows() > strip_rows(multiplier)),
+      active_(shared_ && multiplier.decoded != nullptr ? *multiplier.decoded : multiplier),
+      key_depth_(round_up(call.params.keys.width, line_depth(multiplier.right))),
+      value_panel_count_(ceil_div(call.params.values.width, kPanelWidth)),
       value_pointers_(reinterpret_cast<const std::byte**>(scratch)),
-      key_scratch_(scratch + pointer_bytes(params.values.width)),
-      value_scratch_(key_scratch_ + tile_bytes(multiplier.right, params.keys.width)),
-      decoded_scratch_(value_scratch_ + tile_bytes(multiplier.right, params.values.width)) {}
+      key_scratch_(scratch + pointer_bytes(call.params.values.width)),
+      value_scratch_(key_scratch_ + tile_bytes(multiplier.right, call.params.keys.width)),
+      decoded_scratch_(value_scratch_ + tile_bytes(multiplier.right, call.params.values.width)) {}
 
-void TileLoader::load(Range keys, Range next_keys) {
+int64_t TileLoader::value_step() const {
+  return value_head_.cache().is_classic() ? kClassicValueStep
+                                          : std::max<int64_t>(stored_.tile_depth, 2);
+}
+
+Range TileLoader::load(Range keys, Range next_keys) {
   const bool first_tile = keys_.empty();
   keys_ = keys;
   columns_ = keys.rounded_out(kColumnStep);
-  if (!shared_) return start_lookahead(next_keys, first_tile);
-  find_key_panels(keys_.rounded_out(kPanelWidth));
-  shared_values_ = gather_values(keys_.rounded_out(value_step()));
-  if (&active_ != &stored_) decode_tile();
+  if (shared_) {
+    find_key_panels(keys_.rounded_out(kPanelWidth));
+    shared_values_ = gather_values(keys_.rounded_out(value_step()));
+    if (&active_ != &stored_) decode_tile();
+  } else {
+    start_lookahead(next_keys, first_tile);
+  }
+  return keys;
 }
 
 void TileLoader::start_lookahead(Range next_keys, bool first_tile) {
-  // A panel spreads each key over all of its bytes.
-  const auto key_part = [&](Range keys) -> Lookahead::Part {
-    const bool panels = has_key_panels(key_head_.cache()) && !keys.empty();
-    return {&key_head_, panels ? keys.rounded_out(kPanelWidth) : keys};
-  };
+  // A panel, or a classic page, spreads each key over all of its bytes.
   const PagedCache& values = value_head_.cache();
-  const bool whole_pages = has_value_panels(values) && values.page_size <= kKeyTile;
-  lookahead_ = Lookahead({key_part(keys_),
-                          {&value_head_, whole_pages ? keys_.rounded_out(values.page_size) : keys_},
-                          key_part(next_keys)});
-  first_tile ? lookahead_.prefetch(kLeadBytes) : lookahead_.skip(kLeadBytes);
+  const int64_t page = values.page_size <= kKeyTile ? values.page_size : 1;
+  const int64_t row_unit = values.is_classic() ? page : 1;
+  const int64_t key_unit = has_key_panels(key_head_.cache()) ? kPanelWidth : row_unit;
+  lookahead_ =
+      Lookahead({{{&key_head_, keys_.rounded_out(key_unit)},
+                  {&value_head_, keys_.rounded_out(has_value_panels(values) ? page : row_unit)},
+                  {&key_head_, next_keys.empty() ? next_keys : next_keys.rounded_out(key_unit)}}});
+  const int64_t lead = std::min(kLeadBytes, keys_.size() * key_head_.row_bytes());
+  first_tile ? lookahead_.prefetch(lead) : lookahead_.skip(lead);
 }
 
 // Takes whole panels.
@@ -101,15 +101,20 @@ void TileLoader::find_key_panels(Range keys) {
     });
   }
   RowTable rows;
-  list_rows(rows, key_head_, keys.begin, keys.within(keys_));
+  const Range present = keys.within(keys_);
+  if (!cache.is_classic()) key_head_.list_rows(rows.data(), present);
   std::byte* panel = key_scratch_;
   for (int64_t key = keys.begin; key < keys.end; key += kPanelWidth) {
-    ChannelRows channels;
-    for (int64_t i = 0; i < kPanelWidth; ++i) {
-      channels[i] = rows[std::clamp(key + i, keys_.begin, keys_.end - 1) - keys.begin];
-    }
     lookahead_.prefetch(gather_share(key_head_, kPanelWidth));
-    pack_channels(cache.dtype(), panel, channels, cache.width);
+    if (cache.is_classic()) {
+      pack_classic_keys(panel, key_head_, present.within({key, key + kPanelWidth}));
+    } else {
+      ChannelRows channels;
+      for (int64_t i = 0; i < kPanelWidth; ++i) {
+        channels[i] = rows[std::clamp(key + i, present.begin, present.end - 1) - present.begin];
+      }
+      pack_channels(cache.dtype(), panel, channels, cache.width);
+    }
     key_panel_of(key) = panel;
     panel += panel_bytes(cache.dtype(), key_depth_);
   }
@@ -124,6 +129,8 @@ TileLoader::Segment TileLoader::gather_values(Range columns) {
   const Range keys = columns.within(keys_);
   if (has_value_panels(cache)) {
     copy_value_panels(target, columns.begin, keys.rounded_out(2));
+  } else if (cache.is_classic()) {
+    copy_value_pages(target, columns.begin, keys);
   } else {
     copy_value_rows(target, columns.begin, keys);
   }
@@ -146,13 +153,21 @@ void TileLoader::copy_value_panels(const PanelRun& target, int64_t origin, Range
 
 void TileLoader::copy_value_rows(const PanelRun& target, int64_t origin, Range keys) {
   RowTable rows;
-  list_rows(rows, value_head_, origin, keys);
+  value_head_.list_rows(rows.data() + (keys.begin - origin), keys);
   for (int64_t key = round_down(keys.begin, kPanelWidth); key < keys.end; key += kPanelWidth) {
     const Range part = keys.within({key, key + kPanelWidth});
     const int64_t step = part.begin - origin;
     lookahead_.prefetch(gather_share(value_head_, part.size()));
     put_steps(value_head_.cache().dtype(), target, step,
               std::span(rows).subspan(step, part.size()));
+  }
+}
+
+void TileLoader::copy_value_pages(const PanelRun& target, int64_t origin, Range keys) {
+  for (int64_t key = origin; key < keys.end; key += kClassicValueStep) {
+    const Range part = keys.within({key, key + kClassicValueStep});
+    lookahead_.prefetch(gather_share(value_head_, part.size()));
+    pack_classic_values(target, origin, value_head_, part);
   }
 }
 
