@@ -142,7 +142,8 @@ def _write(setup: Setup, tokens: int, run: int) -> Case:
 
 def _name(shape: Shape) -> str:
     kind = " fp8" if shape.fp8 else ""
-    return f"classic decode {shape.batch}x{shape.keys}{kind}, heads of {shape.size}, pages of {shape.page_size}"
+    sizes = f"heads of {shape.size}, pages of {shape.page_size}"
+    return f"classic decode {shape.batch}x{shape.keys}{kind}, {sizes}"
 
 
 def cases(setup: Setup) -> Builders:

@@ -12,14 +12,14 @@ def swap_blocks(x: Tensor, y: Tensor, z: Tensor) -> None:
 
 
 def transpose_kv_cache_by_block(
-    kCache: list[Tensor],
-    vCache: list[Tensor],
-    blockIDs: Tensor,
-    blockSize: int,
-    headNum: int,
-    headDim: int,
-    splitNum: int,
-    layerNum: int,
+    kCache: list[Tensor],  # noqa: N803
+    vCache: list[Tensor],  # noqa: N803
+    blockIDs: Tensor,  # noqa: N803
+    blockSize: int,  # noqa: N803
+    headNum: int,  # noqa: N803
+    headDim: int,  # noqa: N803
+    splitNum: int,  # noqa: N803
+    layerNum: int,  # noqa: N803
 ) -> None:
     """Rewrites the blocks from `[splitNum, blockSize, rest]` to `[blockSize, splitNum, rest]`."""
     op, block = "transpose_kv_cache_by_block", (blockSize, headNum, headDim)
