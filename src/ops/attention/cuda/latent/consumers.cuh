@@ -32,17 +32,21 @@ class LatentSums {
       sums_[i] *= QueriesDown::row_of(i) == 0 ? factors.x : factors.y;
   }
 
-  /// The values are item `item` of the half's ring. `weights_at(key)` is a left operand.
-  template <class WeightsAt>
-  TILEWRIGHT_DEVICE void add(unsigned item, const WeightsAt& weights_at) {
+  /// The values are item `item` of the half's ring. `weights_at(key)` makes the left operand for 16
+  /// keys while those before them multiply, and `meanwhile()` runs beside the last.
+  template <class WeightsAt, class Meanwhile>
+  TILEWRIGHT_DEVICE void add(unsigned item, const WeightsAt& weights_at,
+                             const Meanwhile& meanwhile) {
     const TileOperand values(shared_.keys[item % 2].halves[kHalf]);
     pin(sums_);
-    begin_products();
 #pragma unroll
     for (int key = 0; key < kLatentKeys; key += 16) {
-      group_multiply_down<T, kHalfChannels>(sums_, weights_at(key), values.at(key, 0), true);
+      const auto weights = weights_at(key);
+      begin_products();
+      group_multiply_down<T, kHalfChannels>(sums_, weights, values.at(key, 0), true);
     }
     end_products();
+    meanwhile();
     wait_for_products<0>();
     pin(sums_);
     shared_.key_rings[kHalf].release(item);
@@ -190,26 +194,29 @@ TILEWRIGHT_DEVICE void lead_task(const LatentCall& call, LatentShared& shared,
     const bool moved = softmax.prepare(scores, key, false, [&] {
       if (skipped != 0) hide_marked(scores, skipped >> QueriesDown::lane_key());
     });
-    softmax.weigh<kLatentKeys / 2>(scores);
-    unsigned weights[kLatentKeys / 4];
-#pragma unroll
-    for (int i = 0; i < kLatentKeys / 4; ++i)
-      weights[i] = encode_pair<T>(scores[2 * i], scores[2 * i + 1]);
     const float2 factors = moved ? float2{softmax.factor(0), softmax.factor(1)} : float2{1, 1};
-    hand_over(factors, [&] {
-#pragma unroll
-      for (int i = 0; i < kLatentKeys / 16; ++i) {
-        store_matrices(
-            shared.weights.at(Sums::thread() / kWarp * 16 + lane_index() % 16,
-                              2 * i + lane_index() / 16),
-            {weights[4 * i], weights[4 * i + 1], weights[4 * i + 2], weights[4 * i + 3]});
-      }
-    });
     if (moved) sums.rescale(factors);
     if (kSkipsKeys && call.values_apart) wait_for_part(shared, 0, progress.value_item(call));
-    pin(weights);
-    sums.add(progress.value_item(call),
-             [&](int first) -> const unsigned* { return weights + first / 4; });
+    unsigned weights[kLatentKeys / 16][4];
+    const auto weights_at = [&](int first) -> const unsigned* {
+      float* const own = scores + first / 2;
+      pin(scores);
+      softmax.weigh<8>(own);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        weights[first / 16][i] = encode_pair<T>(own[2 * i], own[2 * i + 1]);
+      pin(weights[first / 16]);
+      return weights[first / 16];
+    };
+    const auto write_weights = [&] {
+      const int row = Sums::thread() / kWarp * 16 + lane_index() % 16;
+#pragma unroll
+      for (int i = 0; i < kLatentKeys / 16; ++i) {
+        store_matrices(shared.weights.at(row, 2 * i + lane_index() / 16),
+                       bits_as<uint4>(weights[i]));
+      }
+    };
+    sums.add(progress.value_item(call), weights_at, [&] { hand_over(factors, write_weights); });
   }
 
   float factors[2] = {};
@@ -244,7 +251,8 @@ TILEWRIGHT_DEVICE void follow_task(const LatentCall& call, LatentShared& shared,
     const float2 factors = take_factors();
     fence_async_proxy();
     if (any_lane(factors.x != 1 || factors.y != 1)) sums.rescale(factors);
-    sums.add(progress.value_item(call), [&](int key) { return weights.at(0, key * sizeof(T)); });
+    sums.add(
+        progress.value_item(call), [&](int key) { return weights.at(0, key * sizeof(T)); }, [] {});
     shared.weight_ring.release(progress.handed++);
   }
   const float2 factors = take_factors();

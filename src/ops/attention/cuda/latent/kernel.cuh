@@ -17,8 +17,8 @@ TILEWRIGHT_DEVICE void load_queries(const LatentCall& call, LatentShared& shared
                      task.first_row + warp * kWarpKeys + lane_index() % kWarpKeys);
   const JoinedRow own = {params.query.at(row.token, row.head),
                          call.query_rope.at(row.token, row.head)};
-  copy_joined(shared.queries, warp * kWarpKeys, LatentTile::kVectors, row.live ? own : JoinedRow{},
-              0, static_cast<int>(params.keys.width), call.rope_width);
+  copy_joined(shared.queries, warp * kWarpKeys, kLatentChannels, row.live ? own : JoinedRow{}, 0,
+              static_cast<int>(params.keys.width), call.rope_width);
 }
 
 template <class Keys>

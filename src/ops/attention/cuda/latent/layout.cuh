@@ -24,7 +24,6 @@ struct LatentTile {
   static constexpr int kRest = 2;  ///< The part after the halves.
   using Half = SwizzledTile<kLatentKeys, 2 * kHalfChannels>;
   using Rest = SwizzledTile<kLatentKeys, kSlabBytes>;
-  static constexpr int kVectors = 2 * Half::kVectors + Rest::kVectors;
 
   Half halves[2];
   Rest rest;

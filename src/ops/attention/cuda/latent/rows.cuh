@@ -15,42 +15,45 @@ struct JoinedRow {
 };
 
 /// A warp starts copying `kWarpKeys` rows to those of `tile` from `first_row` on, with zeros up to
-/// `vectors`. Lane `first_lane + r` has row r.
-TILEWRIGHT_DEVICE void copy_joined(LatentTile& tile, int first_row, int vectors,
+/// `channels`. Lane `first_lane + r` has row r.
+TILEWRIGHT_DEVICE void copy_joined(LatentTile& tile, int first_row, int channels,
                                    const JoinedRow& own, int first_lane, int width,
                                    int rope_width) {
   using Channel = std::uint16_t;
   constexpr int kCount = kPerVector<Channel>;
   constexpr int kRowLanes = kSlabBytes / kVectorBytes;
+  constexpr int kSlabChannels = kRowLanes * kCount;
   const int rope_start = (width + kCount - 1) & -kCount;
-  const auto odd_bits = reinterpret_cast<std::uintptr_t>(own.main) |
-                        reinterpret_cast<std::uintptr_t>(own.rope) |
-                        (width | rope_width) * sizeof(Channel);
-  const bool whole = !any_lane(odd_bits % kVectorBytes != 0);
+  const auto addresses =
+      reinterpret_cast<std::uintptr_t>(own.main) | reinterpret_cast<std::uintptr_t>(own.rope);
+  const bool in_slabs =
+      (width | rope_width) % kSlabChannels == 0 && !any_lane(addresses % kVectorBytes != 0);
+  const int first = lane_index() % kRowLanes;
 #pragma unroll 1
   for (int row = lane_index() / kRowLanes; row < kWarpKeys; row += kWarp / kRowLanes) {
     const auto* const main =
         reinterpret_cast<const Channel*>(from_lane(own.main, first_lane + row));
     const auto* const rope =
         reinterpret_cast<const Channel*>(from_lane(own.rope, first_lane + row));
-    const auto for_each_vector = [&](const auto& copy) {
-#pragma unroll 3
-      for (int vector = lane_index() % kRowLanes; vector < vectors; vector += kRowLanes) {
-        const int channel = vector * kCount;
-        const bool in_main = channel < rope_start;
-        const int count = in_main ? width - channel : rope_start + rope_width - channel;
-        copy(tile.at(first_row + row, vector),
-             in_main ? main + channel : rope + (channel - rope_start), main == nullptr ? 0 : count);
-      }
+    const int end = main == nullptr ? 0 : rope_start + rope_width;
+    const auto source_at = [&](int channel) {
+      return channel < rope_start ? main + channel : rope + (channel - rope_start);
     };
-    if (whole) {
-      for_each_vector([](uint4& target, const Channel* source, int count) {
-        copy_vector(target, count > 0 ? source : nullptr);
-      });
-    } else {
-      for_each_vector([](uint4& target, const Channel* source, int count) {
-        target = bits_as<uint4>(load_chunk<kCount>(source, count));
-      });
+    if (in_slabs) {
+#pragma unroll
+      for (int channel = 0; channel < kLatentChannels; channel += kSlabChannels) {
+        if (channel >= channels) break;
+        copy_vector(
+            (&tile.at(first_row + row, first))[channel / kSlabChannels * kLatentKeys * kRowLanes],
+            channel < end ? source_at(channel) + first * kCount : nullptr);
+      }
+      continue;
+    }
+#pragma unroll 1
+    for (int channel = first * kCount; channel < channels; channel += kSlabChannels) {
+      const int count = min(channel < rope_start ? width : end, end) - channel;
+      tile.at(first_row + row, channel / kCount) =
+          bits_as<uint4>(load_chunk<kCount>(source_at(channel), count));
     }
   }
 }

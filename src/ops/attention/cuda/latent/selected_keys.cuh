@@ -11,8 +11,9 @@ namespace tilewright::cuda {
 struct SparseCall : LatentCall {
   SparseAttentionParams sparse;
   Divisor page_sizes[2];
+  Divisor block_size;
   Divisor token_length;
-  Guard in_cache{"sparse_attention: `indices` and `page_table` must name slots of the cache"};
+  Guard in_cache{"sparse_attention: `indices` must lead to slots of the cache"};
 };
 
 /// Each loading warp has one, and brings 16 keys of every tile.
@@ -45,13 +46,19 @@ class SelectedKeys {
 
   /// For a task of the request that `seek` last found.
   TILEWRIGHT_DEVICE void load(const LatentTask& task) {
-    // The lanes look up two tiles at a time, a round before they are needed.
-    Place later = find(task, 0);
+    Slots slots;
+    look_up(task, 0, slots);
+    Place later = take(task, 0, slots);
     Place own;
 #pragma unroll 1
     for (int tile = 0; tile < task.tiles; ++tile, ++tiles_) {
       const int first_lane = tile % 2 * kWarpKeys;
       if (tile % 2 == 0) own = later;
+      const auto look_ahead = [&] {
+        if (tile % 2 != 0 || tile + 2 >= task.tiles) return;
+        if ((tile + 2) % (2 * kRounds) == 0) look_up(task, tile + 2, slots);
+        later = take(task, tile + 2, slots);
+      };
       const unsigned skipped = __ballot_sync(kAllLanes, own.exists ? 0 : 1) >> first_lane;
       const auto begin_tile = [&] {
         shared_.key_rings[0].wait_for_room(item_);
@@ -59,19 +66,22 @@ class SelectedKeys {
       };
       if constexpr (kPacked) {
         const PackedRows rows(packed_token(own), first_lane);
-        if (tile % 2 == 0) later = find(task, tile + 2);
+        look_ahead();
         begin_tile();
         store_packed(rows);
       } else {
         begin_tile();
         copy_keys(own, first_lane);
         if (call_.values_apart) copy_values(own, first_lane);
-        if (tile % 2 == 0) later = find(task, tile + 2);
+        look_ahead();
       }
     }
   }
 
  private:
+  static constexpr int kRounds = 4;
+  using Slots = int[kRounds];
+
   struct Place {
     bool exists = false;
     bool is_extra = false;
@@ -86,26 +96,59 @@ class SelectedKeys {
     return is_extra ? sparse_.extra : sparse_.first;
   }
 
-  /// This lane's key, in the two tiles from `tile` on. It also starts on its way to L2.
-  [[nodiscard]] TILEWRIGHT_DEVICE Place find(const LatentTask& task, int tile) const {
-    const int key = task.first_key() + (tile + lane_index() / kWarpKeys) * kLatentKeys +
-                    first_row_ + lane_index() % kWarpKeys;
-    const bool is_extra = key >= extra_start();
-    if (key >= task.keys.end || (!is_extra && key >= first_count_)) return {};
-    const Selection& from = selection(is_extra);
-    const int64_t slot = sparse_.slot_of(
-        scope_, from.position_of(task.request.tokens.begin, is_extra ? key - extra_start() : key));
-    if (slot < 0 || !call_.in_cache.holds(slot < from.slot_count(), slot)) return {};
-    const Divisor& page_size = call_.page_sizes[is_extra ? 1 : 0];
-    const Place place = {true, is_extra, static_cast<unsigned>(slot) / page_size,
-                         static_cast<unsigned>(slot) % page_size};
-    if constexpr (kPacked) {
-      const LatentToken token = packed_token(place);
-      prefetch(token.scales);
+  /// This lane's key, in the two tiles from `tile` on.
+  [[nodiscard]] TILEWRIGHT_DEVICE int key_in(const LatentTask& task, int tile) const {
+    return task.first_key() + (tile + lane_index() / kWarpKeys) * kLatentKeys + first_row_ +
+           lane_index() % kWarpKeys;
+  }
+
+  /// For `kRounds` pairs of tiles from `tile` on, so that the warp seldom waits for indices.
+  TILEWRIGHT_DEVICE void look_up(const LatentTask& task, int tile, Slots& slots) const {
+    const int token = task.request.tokens.begin;
+    const auto in_list = [&](int round) {
+      const int key = key_in(task, tile + 2 * round);
+      const bool is_extra = key >= extra_start();
+      const bool exists = key < task.keys.end && (is_extra || key < first_count_);
+      return std::pair(is_extra, exists ? key - (is_extra ? extra_start() : 0) : -1);
+    };
+    // Reading the indices together brings them to L1, for the loop that cannot overlap its reads.
 #pragma unroll
-      for (int byte = 0; byte < LatentToken::kDataBytes; byte += kSlabBytes)
-        prefetch(token.values + byte);
+    for (int round = 0; round < kRounds; ++round) {
+      const auto [is_extra, key] = in_list(round);
+      const Integers indices = selection(is_extra).indices.row(token);
+      slots[round] = key < 0 ? -1 : indices.narrowed(is_extra ? key : key / call_.block_size);
     }
+    pin(slots);
+#pragma unroll 1
+    for (int round = 0; round < kRounds; ++round) {
+      const auto [is_extra, key] = in_list(round);
+      const Selection& from = selection(is_extra);
+      const int64_t slot = key < 0 ? -1 : sparse_.slot_of(scope_, from.position_of(token, key));
+      shift(slots,
+            call_.in_cache.holds(slot < from.slot_count(), slot) ? static_cast<int>(slot) : -1);
+    }
+  }
+
+  /// Returns the first, and adds `last`. Registers have no addresses.
+  TILEWRIGHT_DEVICE static int shift(Slots& slots, int last) {
+    const int first = slots[0];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) slots[i] = i + 1 < kRounds ? slots[i + 1] : last;
+    return first;
+  }
+
+  /// The next of `slots`, which is for `tile`. Its key starts on its way to L2.
+  TILEWRIGHT_DEVICE Place take(const LatentTask& task, int tile, Slots& slots) const {
+    const int slot = shift(slots, -1);
+    if (slot < 0) return {};
+    const bool is_extra = key_in(task, tile) >= extra_start();
+    const Divisor& page_size = call_.page_sizes[is_extra ? 1 : 0];
+    const Place place = {true, is_extra, slot / page_size, slot % page_size};
+    const PagedCache& cache = selection(is_extra).cache;
+    const std::byte* const row = row_in(cache, place);
+    if constexpr (kPacked) prefetch(packed_token(place).scales);
+#pragma unroll 1
+    for (int byte = 0; byte < cache.row_bytes; byte += kSlabBytes) prefetch(row + byte);
     return place;
   }
 
@@ -137,7 +180,7 @@ class SelectedKeys {
     if (call_.has_rest) rest.wait_for_room(tiles_);
     const PagedCache& cache = selection(own.is_extra).cache;
     copy_joined(shared_.keys[item_ % 2], first_row_,
-                call_.has_rest ? LatentTile::kVectors : 2 * LatentTile::Half::kVectors,
+                call_.has_rest ? kLatentChannels : kLatentValues,
                 {row_in(cache, own), row_in(sparse_.rope, own)}, first_lane,
                 static_cast<int>(cache.width), call_.rope_width);
     if (call_.has_rest) arrive_after_copies(rest.filled(tiles_));
@@ -148,8 +191,8 @@ class SelectedKeys {
     const PagedCache& cache = sparse_.attention.values;
     shared_.key_rings[0].wait_for_room(item_);
     shared_.key_rings[1].wait_for_room(item_);
-    copy_joined(shared_.keys[item_ % 2], first_row_, 2 * LatentTile::Half::kVectors,
-                {row_in(cache, own)}, first_lane, static_cast<int>(cache.width), 0);
+    copy_joined(shared_.keys[item_ % 2], first_row_, kLatentValues, {row_in(cache, own)},
+                first_lane, static_cast<int>(cache.width), 0);
     end_item();
   }
 

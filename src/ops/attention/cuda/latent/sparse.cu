@@ -41,6 +41,7 @@ void launch(const SparseAttentionParams& sparse, cudaStream_t stream) {
   SparseCall call{plan,
                   sparse,
                   {Divisor(sparse.first.cache.page_size), Divisor(sparse.extra.cache.page_size)},
+                  Divisor(sparse.first.block_size),
                   Divisor(tasks_each * plan.same_length)};
   call.has_rest = channels > kLatentValues;
   call.values_apart = !params.values_in_keys();
