@@ -8,6 +8,7 @@
 #include "tilewright/indexer.h"
 #include "tilewright/kv_cache.h"
 #include "tilewright/latent_cache.h"
+#include "tilewright/latent_projection.h"
 #include "tilewright/linear.h"
 #include "tilewright/norm.h"
 #include "tilewright/quantize.h"

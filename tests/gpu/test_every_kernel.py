@@ -7,6 +7,7 @@ from calls import assert_same_tensors, called, each_op, example, on_gpu, tensors
 from harness import assert_same_bits
 from indexed import DTYPES, Request, check_selection
 from paged import Batch
+from projections import CACHES, MODES, Projection, Sizes, check_head_linear
 from quantized import each_kind, usual_weight
 from quantized_products import check_rows, inputs_of
 from routes import random_ids
@@ -137,3 +138,12 @@ def test_sampling_across_a_cluster():
 def test_indexer(anywhere, dtype):
     requests = [Request(*n, 64, 128, dtype, exact=False) for n in [(1, 33000), (13, 5000)]]
     check_selection(anywhere, requests, 2048, 64)
+
+
+@pytest.mark.parametrize("anywhere", ["cuda"], indirect=True)
+@pytest.mark.parametrize(("mode", "cache"), list(zip(MODES, CACHES, strict=True)))
+def test_latent_projection(anywhere, mode, cache):
+    for tokens in (2, 300):
+        sizes = Sizes(7168, 1536, 512, 64, 128, 16, 128)
+        Projection(anywhere, tokens, mode, cache, sizes=sizes).run_and_check()
+        check_head_linear(anywhere, tokens, 3, 128, 512, torch.bfloat16, "strips")

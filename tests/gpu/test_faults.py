@@ -30,6 +30,7 @@ FAULTS = [
     ("permute_quantize", "ids", 2, "`ids` must name rows"),
     ("permute_quantize", "order", 2**40, "`order` must name routes"),
     ("permute_rows", "order", 10, "`order` must name routes"),
+    ("project_latent", "slots", 14, "`slots` must be below"),
     ("quantized_linear", "groups", -1, "`groups` must"),
     ("quantized_linear", "groups", 2**40, "`groups` must"),
     ("quantized_linear", "order", -1, "`order` must"),

@@ -12,6 +12,7 @@ from tilewright.ops._grouped_linear import add_lora, grouped_linear
 from tilewright.ops._indexer import select_keys
 from tilewright.ops._kv_cache import map_slots, write_kv_cache
 from tilewright.ops._latent_cache import quantize_latent, store_latent, write_latent_cache
+from tilewright.ops._latent_projection import head_linear, project_latent
 from tilewright.ops._linear import gather_packed_rows, linear, pack_weight
 from tilewright.ops._norm import rms_norm
 from tilewright.ops._quantize import activate_quantize, dequantize, quantize, rms_norm_quantize
@@ -66,6 +67,7 @@ __all__ = [
     "gather_columns",
     "gather_packed_rows",
     "grouped_linear",
+    "head_linear",
     "linear",
     "map_slots",
     "mask_vocabulary",
@@ -74,6 +76,7 @@ __all__ = [
     "paged_attention",
     "permute_quantize",
     "permute_rows",
+    "project_latent",
     "quantize",
     "quantize_latent",
     "quantized_linear",

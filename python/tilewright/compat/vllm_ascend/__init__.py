@@ -9,6 +9,7 @@ from tilewright.compat.vllm_ascend._indexer import (
     npu_lightning_indexer,
     npu_lightning_indexer_quant,
 )
+from tilewright.compat.vllm_ascend._latent import batch_matmul_transpose, mla_preprocess
 from tilewright.compat.vllm_ascend._lora import bgmv_expand, bgmv_shrink, sgmv_expand, sgmv_shrink
 from tilewright.compat.vllm_ascend._routing import moe_gating_top_k, npu_moe_init_routing_custom
 from tilewright.compat.vllm_ascend._rows import (
@@ -25,11 +26,13 @@ from tilewright.compat.vllm_ascend._upkeep import (
 )
 
 __all__ = [
+    "batch_matmul_transpose",
     "bgmv_expand",
     "bgmv_shrink",
     "get_masked_input_and_mask",
     "grouped_matmul_swiglu_quant",
     "grouped_matmul_swiglu_quant_weight_nz_tensor_list",
+    "mla_preprocess",
     "moe_gating_top_k",
     "moe_grouped_matmul",
     "npu_add_rms_norm_bias",

@@ -12,14 +12,6 @@ namespace {
 constexpr int64_t kPiecesPerWorker = 32;  // The last piece to finish holds up all workers.
 constexpr int64_t kProductsPerWorker = 1 << 18;
 
-const GemmOperands& operands_of(const QuantizedLinearParams& params, GemmSite& site) {
-  const WeightView& weight = params.weight;
-  if (weight.code != WeightCode::kFloat) return quantized_operands(params, site);
-  const WeightMatrix matrix(weight.codes.data, weight.float_dtype, weight.channels, weight.depth,
-                            weight.codes.stride, weight.format);
-  return dense_operands(params.x, matrix, params.epilogue.width, params.product_scale, site);
-}
-
 /// The product of one group, in one worker's memory.
 struct GroupProduct {
   GroupProduct(const QuantizedLinearParams& params, const RowGroup& group, std::byte* memory)
@@ -56,6 +48,14 @@ QuantizedLinearParams params_of(const StackedProduct& product, int64_t matrix) {
 }
 
 }  // namespace
+
+const GemmOperands& operands_of(const QuantizedLinearParams& params, GemmSite& site) {
+  const WeightView& weight = params.weight;
+  if (weight.code != WeightCode::kFloat) return quantized_operands(params, site);
+  const WeightMatrix matrix(weight.codes.data, weight.float_dtype, weight.channels, weight.depth,
+                            weight.codes.stride, weight.format);
+  return dense_operands(params.x, matrix, params.epilogue.width, params.product_scale, site);
+}
 
 struct GroupedGemm::Seat {
   Seat(const StackedProduct& stack, const RowGroup& group, const GemmRows& all, std::byte* memory)

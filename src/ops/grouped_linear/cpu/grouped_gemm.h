@@ -26,6 +26,9 @@ inline void gather_floats(float* target, const Rows& source, RowMap map, int64_t
   });
 }
 
+/// For float or quantised weights.
+const GemmOperands& operands_of(const QuantizedLinearParams& params, GemmSite& site);
+
 class GroupedGemm {
  public:
   /// Takes the memory for all `groups`, and keeps a reference to `product`.

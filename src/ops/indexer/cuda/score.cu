@@ -50,98 +50,7 @@ class KeyScorer {
   TILEWRIGHT_DEVICE explicit KeyScorer(const Scoring& work)
       : work_(work), params_(work.params), slices_(&dynamic_shared<Slice>()) {}
 
-  /// By the whole block, for `tokens` of one request.
-  TILEWRIGHT_DEVICE void score(const IndexedRequest& request, Range tokens, int split) const {
-    const int count = static_cast<int>(params_.batch.visible(request, tokens.end - 1));
-    if (split * kGroups * kGroupRows >= count) return;
-    const int step = work_.splits.value() * kGroups * kGroupRows;
-    const int warp = warp_index();
-    const int own = warp % kGroupWarps * 16 + fragment_row();
-    int first = (split * kGroups + warp / kGroupWarps) * kGroupRows;
-
-    // Pages are looked up two tiles ahead and keys loaded one ahead, so nothing waits in a chain.
-    Keys next = load_keys(request, first + own, count, pages_of(request, first + own, count));
-    int2 pages = pages_of(request, first + step + own, count);
-    __syncthreads();
-    load_queries(tokens);
-    fence_async_proxy();
-    __syncthreads();
-#pragma unroll 1
-    for (; first < count; first += step) {
-      Keys keys = next;
-      pin(keys.words);
-      next = load_keys(request, first + step + own, count, pages);
-      pages = pages_of(request, first + 2 * step + own, count);
-      unsigned* target = work_.scores.row(tokens.begin) + first + own + fragment_pair() * 8;
-      const Slice* slice = slices_;
-#pragma unroll 1
-      for (int left = static_cast<int>(tokens.size()); left > 0; --left) {
-        float2 totals = {};
-#pragma unroll 1
-        for (int i = 0; i < work_.slices; ++i) add_heads(totals, keys, *slice++);
-        float total = fragment_pair() == 0 ? totals.x : totals.y;
-        if constexpr (kIsInt8) total *= keys.scale;
-        if (fragment_pair() < 2) *target = ordered(total);
-        target += work_.scores.stride;
-      }
-    }
-  }
-
- private:
-  using Slice = QuerySlice<kBytes>;
-  static constexpr bool kIsInt8 = std::is_same_v<T, std::int8_t>;
-  static constexpr int kCount = kPerVector<T>;
-  static constexpr int kVectors = kBytes / kVectorBytes;
-
-  /// A lane's part of two keys, 8 positions apart.
-  struct Keys {
-    unsigned words[kBytes / kDepthBytes * 4];
-    float scale;  ///< Of the key whose score this lane stores.
-  };
-
-  // Only the widest kernel has the registers for rows that are not whole, aligned vectors.
-  [[nodiscard]] TILEWRIGHT_DEVICE Chunk<T, kCount> load_vector(const T* row, int vector) const {
-    const int left = static_cast<int>(params_.size) - vector * kCount;
-    if (left <= 0) return {};
-    return load_chunk<kCount>(row + vector * kCount, whole_if<(kBytes < kMaxKeyBytes)>(left));
-  }
-
-  [[nodiscard]] TILEWRIGHT_DEVICE int2 pages_of(const IndexedRequest& request, int position,
-                                                int count) const {
-    const IndexedBatch& batch = params_.batch;
-    if (batch.page_table.columns() == 0) {
-      const auto page = static_cast<int>(batch.page_of(request.index, 0));
-      return {page, page};
-    }
-    const Integers pages = batch.page_table.row(request.index);
-    return {pages.narrowed(min(position, count - 1) / work_.page_size),
-            pages.narrowed(min(position + 8, count - 1) / work_.page_size)};
-  }
-
-  [[nodiscard]] TILEWRIGHT_DEVICE Keys load_keys(const IndexedRequest& request, int position,
-                                                 int count, int2 pages) const {
-    Keys keys{};
-#pragma unroll
-    for (int half = 0; half < 2; ++half, position += 8) {
-      const int page = half == 0 ? pages.x : pages.y;
-      if (position >= count || !work_.page.holds(page >= 0 && page < params_.pages.count(), page)) {
-        continue;
-      }
-      const int64_t offset = request.keys.begin + position % work_.page_size;
-      const T* const key =
-          reinterpret_cast<const T*>(params_.pages.row(page) + offset * params_.key_stride);
-#pragma unroll
-      for (int i = 0; i < kVectors / kQuad; ++i) {
-        const Chunk<T, kCount> chunk = load_vector(key, i * kQuad + fragment_pair());
-#pragma unroll
-        for (int word = 0; word < 4; ++word)
-          keys.words[8 * i + 2 * word + half] = chunk.words[word];
-      }
-      if (kIsInt8 && fragment_pair() == half) keys.scale = params_.key_scales(page, offset);
-    }
-    return keys;
-  }
-
+  /// By the whole block.
   TILEWRIGHT_DEVICE void load_queries(Range tokens) const {
     constexpr int kRowsAtOnce = kThreads / kVectors;
     const int thread = static_cast<int>(threadIdx.x);
@@ -172,6 +81,102 @@ class KeyScorer {
         }
       }
     }
+    fence_async_proxy();
+    __syncthreads();
+  }
+
+  /// For `tokens` of one request, which are the block's from number `place` on.
+  TILEWRIGHT_DEVICE void score(const IndexedRequest& own_request, Range tokens, int place,
+                               int split) const {
+    const int count = static_cast<int>(params_.batch.visible(own_request, tokens.end - 1));
+    const Request request = {static_cast<int>(own_request.index),
+                             static_cast<int>(own_request.keys.begin)};
+    const int step = work_.splits.value() * kGroups * kGroupRows;
+    const int warp = warp_index();
+    const int own = warp % kGroupWarps * 16 + fragment_row();
+    int first = (split * kGroups + warp / kGroupWarps) * kGroupRows;
+
+    // Pages are looked up two tiles ahead and keys loaded one ahead, so nothing waits in a chain.
+    Keys next = load_keys(request, first + own, count, pages_of(request, first + own, count));
+    int2 pages = pages_of(request, first + step + own, count);
+#pragma unroll 1
+    for (; first < count; first += step) {
+      Keys keys = next;
+      pin(keys.words);
+      next = load_keys(request, first + step + own, count, pages);
+      pages = pages_of(request, first + 2 * step + own, count);
+      unsigned* target = work_.scores.row(tokens.begin) + first + own + fragment_pair() * 8;
+      const Slice* slice = slices_ + place * work_.slices;
+#pragma unroll 1
+      for (int left = static_cast<int>(tokens.size()); left > 0; --left) {
+        float2 totals = {};
+#pragma unroll 1
+        for (int i = 0; i < work_.slices; ++i) add_heads(totals, keys, *slice++);
+        float total = fragment_pair() == 0 ? totals.x : totals.y;
+        if constexpr (kIsInt8) total *= keys.scale;
+        if (fragment_pair() < 2) *target = ordered(total);
+        target += work_.scores.stride;
+      }
+    }
+  }
+
+ private:
+  using Slice = QuerySlice<kBytes>;
+  static constexpr bool kIsInt8 = std::is_same_v<T, std::int8_t>;
+  static constexpr int kCount = kPerVector<T>;
+  static constexpr int kVectors = kBytes / kVectorBytes;
+
+  struct Request {
+    int index;
+    int first_key;
+  };
+
+  /// A lane's part of two keys, 8 positions apart.
+  struct Keys {
+    unsigned words[kBytes / kDepthBytes * 4];
+    float scale;  ///< Of the key whose score this lane stores.
+  };
+
+  // Only the widest kernel has the registers for rows that are not whole, aligned vectors.
+  [[nodiscard]] TILEWRIGHT_DEVICE Chunk<T, kCount> load_vector(const T* row, int vector) const {
+    const int left = static_cast<int>(params_.size) - vector * kCount;
+    if (left <= 0) return {};
+    return load_chunk<kCount>(row + vector * kCount, whole_if<(kBytes < kMaxKeyBytes)>(left));
+  }
+
+  [[nodiscard]] TILEWRIGHT_DEVICE int2 pages_of(Request request, int position, int count) const {
+    const IndexedBatch& batch = params_.batch;
+    if (batch.page_table.columns() == 0) {
+      const auto page = static_cast<int>(batch.page_of(request.index, 0));
+      return {page, page};
+    }
+    const Integers pages = batch.page_table.row(request.index);
+    return {pages.narrowed(min(position, count - 1) / work_.page_size),
+            pages.narrowed(min(position + 8, count - 1) / work_.page_size)};
+  }
+
+  [[nodiscard]] TILEWRIGHT_DEVICE Keys load_keys(Request request, int position, int count,
+                                                 int2 pages) const {
+    Keys keys{};
+#pragma unroll
+    for (int half = 0; half < 2; ++half, position += 8) {
+      const int page = half == 0 ? pages.x : pages.y;
+      if (position >= count || !work_.page.holds(page >= 0 && page < params_.pages.count(), page)) {
+        continue;
+      }
+      const int offset = request.first_key + position % work_.page_size;
+      const T* const key = reinterpret_cast<const T*>(params_.pages.row(page) +
+                                                      int64_t{offset} * params_.key_stride);
+#pragma unroll
+      for (int i = 0; i < kVectors / kQuad; ++i) {
+        const Chunk<T, kCount> chunk = load_vector(key, i * kQuad + fragment_pair());
+#pragma unroll
+        for (int word = 0; word < 4; ++word)
+          keys.words[8 * i + 2 * word + half] = chunk.words[word];
+      }
+      if (kIsInt8 && fragment_pair() == half) keys.scale = params_.key_scales(page, offset);
+    }
+    return keys;
   }
 
   // Every lane of a quad gets the totals of its two keys.
@@ -226,10 +231,11 @@ __global__ void __launch_bounds__(kThreads, kBytes < kMaxKeyBytes ? 2 : 1)
   Range tokens = work.scores.tokens.within({first, first + work.tokens_each});
   const KeyScorer<T, kBytes> scorer(work);
   await_inputs();
+  scorer.load_queries(tokens);
   while (!tokens.empty()) {
     const IndexedRequest request = work.params.batch.request_of(tokens.begin);
     if (const Range own = tokens.within(request.queries); !own.empty()) {
-      scorer.score(request, own, blockIdx.x % work.splits);
+      scorer.score(request, own, static_cast<int>(own.begin - first), blockIdx.x % work.splits);
     }
     tokens.begin = request.next_token;
   }

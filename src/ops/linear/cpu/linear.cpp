@@ -14,6 +14,7 @@ constexpr int64_t kTaskWeights = 4096;  // With fewer, starting a task costs mor
 
 PanelSource source_of(const WeightMatrix& weight) {
   if (weight.is_packed(0)) return PanelSource::kInPlace;
+  if (is_in_strips(weight.format())) return PanelSource::kDecoded;
   // The hardware prefetches long rows well, but a small matrix is over before it has caught on.
   const bool is_small =
       !weight.is_in_columns() && weight.channels() * weight.depth() <= kSmallMatrix;
@@ -23,8 +24,9 @@ PanelSource source_of(const WeightMatrix& weight) {
 int64_t panels_for(const WeightMatrix& weight) {
   const int64_t enough =
       kTaskWeights / kPanelWidth / std::max<int64_t>(weight.depth(), kPanelWidth);
-  return std::max<int64_t>(std::bit_floor<std::uint64_t>(enough),
-                           weight.is_in_columns() ? kColumnPanels : 0);
+  return std::max<int64_t>(
+      std::bit_floor<std::uint64_t>(enough),
+      weight.is_in_columns() || weight.format() == kRowStrips ? kColumnPanels : 0);
 }
 
 class DenseOperands final : public GemmOperands {
@@ -92,22 +94,20 @@ class DenseOperands final : public GemmOperands {
   /// Finds or makes `steps` of each panel, and says what to prefetch while it is multiplied.
   void fetch(const GemmBlock& block, Range steps, const std::byte** panels,
              const std::byte** upcoming) const {
-    const int64_t size = size_of(weight_.dtype());
     const bool goes_on = steps.end < weight_.depth();
     std::byte* scratch = scratch_panels_[block.worker];
     if (weight_.is_in_columns()) copy_columns(block, steps, scratch);
     for (std::size_t slot = 0; slot < block.panels.size(); ++slot) {
       const int64_t panel = block.panels[slot];
-      const std::byte* const next =
-          weight_.packed_panel(block.next_panel(slot)) + block.next_offset;
+      const std::byte* const next = weight_.corner(block.next_panel(slot), 0) + block.next_offset;
       if (weight_.is_packed(panel)) {
         panels[slot] = weight_.packed_panel(panel, steps.begin);
         upcoming[slot] = goes_on ? weight_.packed_panel(panel, steps.end) : next;
         continue;
       }
       if (!weight_.is_in_columns()) {
-        const int64_t ahead =
-            goes_on ? steps.size() * size : next - weight_.packed_panel(panel) - steps.begin * size;
+        const int64_t ahead = (goes_on ? weight_.corner(panel, steps.end) : next) -
+                              weight_.corner(panel, steps.begin);
         weight_.panel(panel, steps, scratch,
                       blocking_.shape.source == PanelSource::kDecoded ? ahead : 0);
       }

@@ -9,18 +9,18 @@
 #include <algorithm>
 
 #include "cpu/panel_copy.h"
-#include "tilewright/quantized_linear.h"
+#include "ops/quantized_linear/strips.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 
 class WeightMatrix {
  public:
-  /// `format` is `kRows`, `kPacked` or `kColumns`, whose rows are the inputs.
+  /// `format` is `kRows`, `kPacked`, `kColumns`, whose rows are the inputs, or one of strips.
   WeightMatrix(void* data, DType dtype, int64_t channels, int64_t depth, int64_t row_stride,
                WeightFormat format)
       : data_(static_cast<std::byte*>(data)),
         dtype_(dtype),
-        is_in_columns_(format == WeightFormat::kColumns),
+        format_(format),
         channels_(channels),
         depth_(depth),
         row_stride_(row_stride),
@@ -38,7 +38,8 @@ class WeightMatrix {
   [[nodiscard]] int64_t channels() const { return channels_; }
   [[nodiscard]] int64_t depth() const { return depth_; }
   [[nodiscard]] int64_t panel_count() const { return ceil_div(channels_, kPanelWidth); }
-  [[nodiscard]] bool is_in_columns() const { return is_in_columns_; }
+  [[nodiscard]] WeightFormat format() const { return format_; }
+  [[nodiscard]] bool is_in_columns() const { return format_ == WeightFormat::kColumns; }
   [[nodiscard]] bool is_packed(int64_t panel) const { return panel < packed_panels_; }
 
   [[nodiscard]] std::byte* row(int64_t channel) const { return data_ + channel * row_stride_; }
@@ -46,11 +47,19 @@ class WeightMatrix {
     return row(panel * kPanelWidth) + panel_bytes(dtype_, step);
   }
 
+  /// Where the first channel of a panel that is not packed has `step`, which starts a strip.
+  [[nodiscard]] std::byte* corner(int64_t panel, int64_t step) const {
+    if (format_ == kRowStrips) return row(step / kStripSteps) + panel * kPanelWidth * kStripBytes;
+    if (format_ == kColumnStrips) return row(panel) + step * kStripBytes;
+    return row(panel * kPanelWidth) + step * size_of(dtype_);
+  }
+
   /// `steps` of a panel: where they lie if packed, or else copied to `scratch`, with `ahead` as for
   /// `pack_channels`.
   const std::byte* panel(int64_t panel, Range steps, std::byte* scratch, int64_t ahead = 0) const {
     if (is_packed(panel)) return packed_panel(panel, steps.begin);
-    const std::byte* next = row(panel * kPanelWidth) + steps.begin * size_of(dtype_);
+    if (is_in_strips(format_)) return copy_strips(panel, steps, scratch, ahead);
+    const std::byte* next = corner(panel, steps.begin);
     const int64_t last = channels_ - 1 - panel * kPanelWidth;
     const bool is_block = last >= kPanelWidth - 1 && row_stride_ == steps.size() * size_of(dtype_);
     if (is_block && pack_short_rows(dtype_, scratch, next, steps.size(), ahead)) return scratch;
@@ -81,9 +90,32 @@ class WeightMatrix {
   }
 
  private:
+  static constexpr int64_t kStripSteps = kStripBytes / 2;
+
+  const std::byte* copy_strips(int64_t panel, Range steps, std::byte* scratch,
+                               int64_t ahead) const {
+    const PanelRun run = {scratch, 0, kPanelWidth};
+    for (int64_t done = 0; done < steps.size(); done += kStripSteps) {
+      const std::byte* const block = corner(panel, steps.begin + done);
+      if (format_ == kRowStrips) {
+        pack_short_rows(dtype_, scratch + panel_bytes(dtype_, done), block, kStripSteps, ahead);
+        continue;
+      }
+      const std::byte* rows[kStripSteps];
+      for (int64_t i = 0; i < kStripSteps; ++i) {
+        rows[i] = block + i * kStripBytes;
+        if (i % 2 == 0) __builtin_prefetch(rows[i] + ahead, 0, 2);
+      }
+      put_steps(dtype_, run, done,
+                std::span(rows).first(std::min(kStripSteps, steps.size() - done)));
+    }
+    clear_steps(dtype_, run, {steps.size(), round_up(steps.size(), line_depth(dtype_))});
+    return scratch;
+  }
+
   std::byte* data_;
   DType dtype_;
-  bool is_in_columns_;
+  WeightFormat format_;
   int64_t channels_;
   int64_t depth_;
   int64_t row_stride_;  // In bytes.

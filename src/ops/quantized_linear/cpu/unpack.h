@@ -27,6 +27,8 @@ using Unpacker = void (*)(const Unpacking& job);
 Unpacker stream_unpacker(const WeightView& weight);
 /// For `kRows` of uint4, in floats that each hold the value of a byte.
 void unpack_bytes_in_floats(const Unpacking& job);
+/// For `kRowStrips` of int8.
+void unpack_strips(const Unpacking& job);
 Unpacker ggml_unpacker(WeightCode code);
 /// For the formats whose words mix channels.
 Unpacker tile_unpacker(const WeightView& weight);

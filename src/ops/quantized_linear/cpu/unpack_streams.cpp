@@ -1,4 +1,5 @@
 #include "ops/quantized_linear/cpu/row_reader.h"
+#include "ops/quantized_linear/strips.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
@@ -62,6 +63,25 @@ void unpack_bytes_in_floats(const Unpacking& job) {
     }
     unpack_rows<Block<WeightCode::kUInt4>>({unit, 0, {0, inputs}, quads, nullptr, {bytes[0]}});
     quads += panel_bytes(DType::kUInt8, kUnitInputs);
+  }
+}
+
+[[gnu::flatten]] void unpack_strips(const Unpacking& job) {
+  constexpr int64_t kBytes = kPanelWidth * kStripBytes;
+  const ByteRows codes = job.weight.codes;
+  const std::byte* source = codes.row(job.inputs.begin / kStripBytes) + job.panel * kBytes;
+  const int64_t ahead = job.ahead.address - source;
+  std::byte* quads = job.quads;
+  for (int64_t left = job.inputs.size(); left > 0; left -= kStripBytes) {
+    alignas(kCacheLine) std::byte block[kBytes];
+    TILEWRIGHT_UNROLL
+    for (int64_t byte = 0; byte < kBytes; byte += sizeof(U32)) {
+      if (byte % kCacheLine == 0) prefetch(source + ahead + byte);
+      store_quads(block + byte, load_quads(source + byte) ^ 0x80808080U);
+    }
+    transpose_block<std::uint32_t, kStripBytes>(quads, block);
+    source += codes.stride;
+    quads += kBytes;
   }
 }
 

@@ -3,6 +3,7 @@
 #include "formats/weights/codes.h"
 #include "ops/linear/cpu/blocking.h"
 #include "ops/quantized_linear/cpu/row_reader.h"
+#include "ops/quantized_linear/strips.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
 namespace {
@@ -69,6 +70,8 @@ WeightReader::WeightReader(const WeightView& weight)
   } else if (weight.float_dtype == DType::kFloat32) {
     unpack_ = &unpack_bytes_in_floats;
     unit_bytes_ *= sizeof(float);
+  } else if (weight.format == kRowStrips) {
+    unpack_ = &unpack_strips;
   } else if (!holds_panels(weight.format, weight.codes)) {
     const bool streams = is_in_rows() || weight.format == kGptq;
     unpack_ = streams ? stream_unpacker(weight) : tile_unpacker(weight);
@@ -120,6 +123,10 @@ Prefetcher WeightReader::ahead_of(const OpenPanel& panel, Range inputs) const {
     return {
         .address = codes.row(is_packed() ? index * kPanelWidth : index) + bytes_of(input) + offset,
         .step = kCacheLine};
+  }
+  if (weight_.format == kRowStrips) {
+    return {.address = codes.row(input / kStripBytes) + index * kPanelWidth * kStripBytes + offset,
+            .step = kCacheLine};
   }
   // Each of the neighbours takes its share of the rows that they will read next.
   const int64_t own = panel.index - panel.neighbours.begin;

@@ -5,6 +5,7 @@
 
 #include "ops/quantized_linear/cuda/product/direct_readers.cuh"
 #include "ops/quantized_linear/cuda/product/plan.cuh"
+#include "ops/quantized_linear/cuda/product/strip_kernels.cuh"
 
 namespace tilewright::cuda {
 namespace {
@@ -51,6 +52,9 @@ struct Engine {
 /// Also fills in what only that engine reads of `call`.
 Engine choose_engine(DType operand, ProductCall& call) {
   const WeightView& weight = call.weight.view;
+  if (is_in_strips(weight.format)) {
+    return {strip_kernels(operand), {static_cast<int>(size_of(operand)), 400, false}};
+  }
   if (weight.code == kFloat) return {in_place_kernels(operand), {2, 300, false}};
   if (size_of(operand) == 2) {
     const std::optional<int> reader = direct_reader_for(call.weight);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ops/quantized_linear/cuda/weights/blocks.cuh"
+#include "ops/quantized_linear/strips.h"
 
 namespace tilewright::cuda {
 namespace {
@@ -96,8 +97,22 @@ Need rows_of_codes(const WeightView& weight, int inputs, int64_t matrix_step) {
   return need;
 }
 
+/// Four strips by 64 of their rows, whichever way round the matrix is.
+Need strips_of_codes(const WeightView& weight, int inputs) {
+  constexpr int64_t kStrips = kSlabBytes / kStripBytes;
+  constexpr int64_t kBytes = int64_t{kPartChannels} * kStripBytes;
+  const bool by_rows = weight.format == kRowStrips;
+  return {.source = weight.codes,
+          .source_rows = ceil_div(by_rows ? weight.depth : weight.channels, inputs / kStrips),
+          .rows = kStrips,
+          .bytes = kBytes,
+          .channels = by_rows ? across(kPartChannels, kBytes) : down(kPartChannels, kStrips),
+          .inputs = by_rows ? down(inputs, kStrips) : across(inputs, kBytes)};
+}
+
 Need codes_of(const WeightView& weight, int inputs, int64_t matrix_step) {
   const WeightFormat format = weight.format;
+  if (is_in_strips(format)) return strips_of_codes(weight, inputs);
   if (format == kRows || format == kPacked || format == kAqlm)
     return rows_of_codes(weight, inputs, matrix_step);
   const int bits = bits_of(weight.code);
