@@ -30,6 +30,14 @@ def test_pages_arrive_in_the_order_of_the_pairs(route, layers, size, spacing):
     assert torch.equal(target.cpu(), before[1])
 
 
+@each_route
+def test_pages_of_megabytes(route):
+    source, target = (PLACES[place](random_bytes(3, 3 << 19)) for place in route)
+    ops.copy_pages([target], torch.tensor([[2, 0], [0, 1], [1, 2]]), sources=[source])
+    torch.cuda.synchronize()
+    assert torch.equal(target.cpu(), source.cpu().roll(1, 0))
+
+
 @pytest.mark.parametrize("route", ROUTES, ids="-".join)
 @pytest.mark.parametrize(
     "swap", [vllm_classic.swap_blocks, vllm_ascend.swap_blocks], ids=["classic", "ascend"]

@@ -10,26 +10,12 @@
 namespace tilewright {
 namespace {
 
-struct Pair {
-  int64_t source;
-  int64_t target;
-};
-
-// Ordered by target, which lets a back end join neighbours. Equal targets keep their order.
-std::vector<Pair> sorted_pairs(const PagePairs& given) {
-  std::vector<Pair> pairs(given.targets.count());
+// Ordered by target. Equal targets keep their order.
+std::vector<PagePair> sorted_pairs(const PagePairs& given) {
+  std::vector<PagePair> pairs(given.targets.count());
   for (int64_t i = 0; i < std::ssize(pairs); ++i) pairs[i] = {given.sources[i], given.targets[i]};
-  std::ranges::stable_sort(pairs, {}, &Pair::target);
+  std::ranges::stable_sort(pairs, {}, &PagePair::target);
   return pairs;
-}
-
-PagePairs view_of(std::vector<Pair>& pairs) {
-  const auto column = [&](std::size_t offset) {
-    std::byte* const first =
-        pairs.empty() ? nullptr : reinterpret_cast<std::byte*>(pairs.data()) + offset;
-    return Integers(List(first, DType::kInt64, std::ssize(pairs), sizeof(Pair)));
-  };
-  return {column(offsetof(Pair, source)), column(offsetof(Pair, target)), true};
 }
 
 Integers column_of(const Tensor& matrix, int64_t column) {
@@ -38,14 +24,15 @@ Integers column_of(const Tensor& matrix, int64_t column) {
 }
 
 // Copies run in any order, so those that a later one would overwrite are left out.
-std::vector<Pair> independent_pairs(const Checks& checks, const PagePairs& given, bool in_place) {
-  std::vector<Pair> pairs = sorted_pairs(given);
-  for (const Pair& pair : in_place ? std::span(pairs) : std::span<Pair>()) {
-    const auto writers = std::ranges::equal_range(pairs, pair.source, {}, &Pair::target);
+std::vector<PagePair> independent_pairs(const Checks& checks, const PagePairs& given,
+                                        bool in_place) {
+  std::vector<PagePair> pairs = sorted_pairs(given);
+  for (const PagePair& pair : in_place ? std::span(pairs) : std::span<PagePair>()) {
+    const auto writers = std::ranges::equal_range(pairs, pair.source, {}, &PagePair::target);
     checks.require(writers.empty() || (writers.size() == 1 && writers[0].source == pair.source),
                    "pairs", "have no page as both source and destination", pair.source);
   }
-  const auto kept = std::ranges::unique(pairs.rbegin(), pairs.rend(), {}, &Pair::target);
+  const auto kept = std::ranges::unique(pairs.rbegin(), pairs.rend(), {}, &PagePair::target);
   pairs.erase(pairs.begin(), kept.begin().base());
   return pairs;
 }
@@ -124,13 +111,13 @@ void copy_pages(const TensorList& caches, const Tensor& pairs,
   if (sources) check_sources(checks, to, from);
   PagePairs numbers = {column_of(pairs, 0), column_of(pairs, 1),
                        check_numbers(checks, "pairs", pairs, to, from)};
-  std::vector<Pair> kept;
+  std::vector<PagePair> kept;
   if (numbers.on_host) {
     checks.within("pairs", numbers.sources, from.page_count());
     checks.within("pairs", numbers.targets, to.page_count());
     const bool in_place = !std::ranges::equal(caches, from.tensors(), std::not_fn(same_view));
     kept = independent_pairs(checks, numbers, in_place);
-    numbers = view_of(kept);
+    numbers = PagePairs::of(kept);
   }
   if (!numbers.targets) return;
   for_each_kind(
@@ -161,13 +148,13 @@ void transpose_pages(const TensorList& caches, const Tensor& pages, int64_t rows
                  "be at most 2^17 / `columns` on a GPU", rows);
   PagePairs numbers = {Integers(pages), Integers(pages),
                        check_numbers(checks, "pages", pages, list, list)};
-  std::vector<Pair> sorted;
+  std::vector<PagePair> sorted;
   if (numbers.on_host) {
     checks.within("pages", numbers.targets, list.page_count());
     sorted = sorted_pairs(numbers);
-    const auto repeat = std::ranges::adjacent_find(sorted, {}, &Pair::target);
+    const auto repeat = std::ranges::adjacent_find(sorted, {}, &PagePair::target);
     if (repeat != sorted.end()) checks.fail("pages", "be distinct", text(repeat->target, " twice"));
-    numbers = view_of(sorted);
+    numbers = PagePairs::of(sorted);
   }
   if (!numbers.targets || !moves) return;
   for_each_kind(list, list,

@@ -19,11 +19,25 @@ struct PageArrays {
   }
 };
 
-/// Page numbers. Those on the host have been checked, and their targets ascend.
+struct PagePair {
+  int64_t source;
+  int64_t target;
+};
+
+/// Page numbers. Those on the host have been checked.
 struct PagePairs {
   Integers sources;
   Integers targets;
   bool on_host;
+
+  static PagePairs of(std::span<PagePair> pairs) {
+    if (pairs.empty()) return {.on_host = true};
+    const auto column = [&](int64_t& first) {
+      auto* const bytes = reinterpret_cast<std::byte*>(&first);
+      return Integers(List(bytes, DType::kInt64, std::ssize(pairs), sizeof(PagePair)));
+    };
+    return {column(pairs[0].source), column(pairs[0].target), true};
+  }
 };
 
 struct CopyPagesParams {

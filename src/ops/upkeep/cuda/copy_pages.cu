@@ -1,4 +1,6 @@
 // One kernel copies the pages of many caches, in pinned host memory as well as on the GPU.
+#include "ops/upkeep/cuda/copy_pages.cuh"
+
 #include <vector>
 
 #include "cuda/elementwise.cuh"
@@ -46,44 +48,27 @@ bool map_to_device(PageArrays& arrays, std::vector<std::byte*>& mapped) {
   return true;
 }
 
-// The driver stages memory that is not pinned. It gets each run of neighbouring pages at once.
-void copy_through_driver(const CopyPagesParams& params, cudaStream_t stream) {
-  const auto& [targets, sources, pairs, bytes] = params;
-  const bool joins = targets.stride == bytes && sources.stride == bytes;
-  for (int64_t first = 0, count = 0; first < pairs.targets.count(); first += count) {
-    const int64_t target = pairs.targets[first];
-    const int64_t source = pairs.sources[first];
-    count = 1;
-    while (joins && first + count < pairs.targets.count() &&
-           pairs.targets[first + count] == target + count &&
-           pairs.sources[first + count] == source + count) {
-      ++count;
-    }
-    for (int64_t cache = 0; cache < std::ssize(targets.starts); ++cache) {
-      check(cudaMemcpyAsync(targets.page(cache, target), sources.page(cache, source), count * bytes,
-                            cudaMemcpyDefault, stream));
-    }
+void launch(CopyPagesParams params, cudaStream_t stream) {
+  std::vector<std::byte*> mapped;
+  if (!map_to_device(params.targets.on_host ? params.targets : params.sources, mapped)) {
+    return copy_pageable(params, stream);
   }
-}
-
-void launch(const CopyPagesParams& params, cudaStream_t stream) {
-  PageArrays targets = params.targets;
-  PageArrays sources = params.sources;
-  std::vector<std::byte*> mapped;  // At most one side is on the host.
-  if (!map_to_device(targets, mapped) || !map_to_device(sources, mapped)) {
-    return copy_through_driver(params, stream);
-  }
-  const Guard in_cache("copy_pages: `pairs` must name pages of the caches");
-  PageBatch::for_each(targets, sources, params.pairs, in_cache, [&](const PageBatch& batch) {
-    batch.visit_word(params.page_bytes, [&]<class Word>() {
-      const int64_t words = params.page_bytes / sizeof(Word);
-      const int64_t threads = ceil_div(words, kWordsTogether);
-      for_each_piece(batch.count(), threads, stream, CopyPage<Word>{words, threads, batch});
-    });
-  });
+  copy_mapped(params, stream);
 }
 
 }  // namespace
+
+void copy_mapped(const CopyPagesParams& params, cudaStream_t stream) {
+  const Guard in_cache("copy_pages: `pairs` must name pages of the caches");
+  PageBatch::for_each(
+      params.targets, params.sources, params.pairs, in_cache, [&](const PageBatch& batch) {
+        batch.visit_word(params.page_bytes, [&]<class Word>() {
+          const int64_t words = params.page_bytes / sizeof(Word);
+          const int64_t threads = ceil_div(words, kWordsTogether);
+          for_each_piece(batch.count(), threads, stream, CopyPage<Word>{words, threads, batch});
+        });
+      });
+}
 
 TILEWRIGHT_CUDA_ENTRY(copy_pages, CopyPagesParams, launch)
 
