@@ -32,10 +32,10 @@ struct Bins {
   Entry high;
   int shift;
 
-  TILEWRIGHT_DEVICE Bins(Entry lowest, Entry highest)
-      : low(lowest),
-        high(highest),
-        shift(max(64 - __clzll(static_cast<long long>(highest - lowest)) - kBinBits, 0)) {}
+  TILEWRIGHT_DEVICE Bins(Entry lowest, Entry highest) : low(lowest), high(highest) {
+    // NOLINTNEXTLINE(*-prefer-member-initializer): the host compiler sees initialisers.
+    shift = max(64 - __clzll(static_cast<long long>(highest - lowest)) - kBinBits, 0);
+  }
 
   [[nodiscard]] TILEWRIGHT_DEVICE unsigned of(Entry entry) const {
     return static_cast<unsigned>((high - entry) >> shift);
