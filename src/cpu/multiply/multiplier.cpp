@@ -60,12 +60,13 @@ const Multiplier* select_widening_multiplier(DType left, Quads right) {
 }
 
 void multiply_streams(const Multiplier& multiplier, const Product& product, int64_t steps) {
-  constexpr int64_t kLookaheadLines = 16;
+  // Memory must stay busy while the scales are loaded, which takes longer for short spans.
+  const int64_t lookahead_lines = product.spans != nullptr && product.spans->depth <= 32 ? 32 : 16;
   constexpr int64_t kMaxStreams = 16;
   // The product is cut between spans, and between the steps of any multiplier.
   const int64_t unit = std::max(kCacheLine, product.spans == nullptr ? 0 : product.spans->depth);
   const int64_t head =
-      round_down(std::max<int64_t>(product.depth - kLookaheadLines * steps, 0), unit);
+      round_down(std::max<int64_t>(product.depth - lookahead_lines * steps, 0), unit);
   if (head == 0 || product.panel_count > kMaxStreams) return multiplier.multiply(product);
   const std::byte* moved[kMaxStreams];
   const auto move_panels = [&](int64_t depth) {
@@ -74,6 +75,7 @@ void multiply_streams(const Multiplier& multiplier, const Product& product, int6
     return moved;
   };
   Product part = product;
+  part.is_upcoming_near = true;
   part.depth = head;
   part.upcoming = move_panels(product.depth - head);
   multiplier.multiply(part);

@@ -58,6 +58,7 @@ struct Product {
   /// For panels of quads, or bf16 ones of codes. Without spans, integer multipliers leave i32 sums.
   const Spans* spans = nullptr;
   int64_t upcoming_line = kCacheLine;  ///< The upcoming bytes for each line of a panel.
+  bool is_upcoming_near = false;  ///< Whether they are wanted so soon that they should go to L1.
 };
 
 struct Multiplier {

@@ -51,7 +51,8 @@ class RegisterTile {
         share_(share),
         left_(product.left + row * product.left_stride),
         left_stride_(product.left_stride),
-        upcoming_(product.upcoming + panel) {
+        upcoming_(product.upcoming + panel),
+        is_near_(product.is_upcoming_near) {
     TILEWRIGHT_UNROLL
     for (int i = 0; i < kPanels; ++i) lines_[i] = product.panels[panel + i];
   }
@@ -99,7 +100,10 @@ class RegisterTile {
   TILEWRIGHT_INLINE void add_lines(Sum (&sums)[kRows][kVectors], int64_t end) {
     for (; offset_ < end; offset_ += kCacheLine) {
       TILEWRIGHT_UNROLL
-      for (int i = 0; i < kPanels; ++i) prefetch(upcoming_[i] + share_.offset);
+      for (int i = 0; i < kPanels; ++i) {
+        const std::byte* const ahead = upcoming_[i] + share_.offset;
+        is_near_ ? __builtin_prefetch(ahead) : prefetch(ahead);
+      }
       share_.offset += share_.bytes_per_line;
 
       for_each_cell<Decoder::kSteps, kRows * kVectors>([&](int step, int i) {
@@ -123,6 +127,7 @@ class RegisterTile {
   const std::byte* left_;
   int64_t left_stride_;
   const std::byte* const* upcoming_;
+  bool is_near_;
   const std::byte* lines_[kPanels];
   int64_t offset_ = 0;
 };

@@ -1,8 +1,6 @@
 // A stack is a tensor whose first dimension counts matrices. An absent one has absent matrices.
 #pragma once
 
-#include <algorithm>
-
 #include "core/checks.h"
 
 namespace tilewright {
@@ -25,8 +23,11 @@ inline Tensor matrix_of(const Tensor& stack, int64_t index) {
   if (!stack) return matrix;
   matrix.data = static_cast<std::byte*>(stack.data) + index * matrix_step(stack);
   --matrix.rank;
-  std::shift_left(matrix.shape.begin(), matrix.shape.end(), 1);
-  std::shift_left(matrix.strides.begin(), matrix.strides.end(), 1);
+  for (int dim = 0; dim < matrix.rank; ++dim) {
+    matrix.shape[dim] = stack.shape[dim + 1];
+    matrix.strides[dim] = stack.strides[dim + 1];
+  }
+  matrix.shape[matrix.rank] = matrix.strides[matrix.rank] = 0;
   return matrix;
 }
 

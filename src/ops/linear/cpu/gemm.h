@@ -61,7 +61,7 @@ struct GemmBlock {
   /// The consecutive panels that start at `slot`.
   [[nodiscard]] Range neighbours_from(std::size_t slot) const {
     Range run = {panels[slot], panels[slot] + 1};
-    while (++slot < panels.size() && panels[slot] == run.end) ++run.end;
+    for (++slot; slot < panels.size() && panels[slot] == run.end; ++slot) ++run.end;
     return run;
   }
 };
