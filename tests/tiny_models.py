@@ -75,15 +75,28 @@ RELATIVES = {
 """The same, for those that differ too little from one above to need every test."""
 
 
+_SERVED_ONLY = {
+    "deepseek_v3": _ROUTES
+    | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "moe_intermediate_size": 44}
+    | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "rms_norm_eps": 1e-6}
+    | {"q_lora_rank": 40, "kv_lora_rank": 48, "qk_nope_head_dim": 24, "v_head_dim": 20}
+    | {"qk_rope_head_dim": 16, "head_dim": 16, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    | {"rope_parameters": YARN | {"rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 1.0}},
+}
+"""And for those that only vLLM runs on our kernels."""
+
+
 def every_route(family):
     """For tests in 16 bits, where rounding could otherwise send a token to another expert."""
-    has_experts = "num_experts_per_tok" in (FAMILIES | RELATIVES)[family]
+    has_experts = "num_experts_per_tok" in (FAMILIES | RELATIVES | _SERVED_ONLY)[family]
     return {"num_experts_per_tok": 5} if has_experts else {}
 
 
 def config(family, **changes):
     """`changes` go to the text model's configuration."""
-    settings = copy.deepcopy(_COMMON | (FAMILIES | RELATIVES).get(family, {}) | changes)
+    settings = copy.deepcopy(
+        _COMMON | (FAMILIES | RELATIVES | _SERVED_ONLY).get(family, {}) | changes
+    )
     if family == "gemma3":
         settings = {
             "text_config": settings,

@@ -1,6 +1,7 @@
 """`LLM.generate` on tiny checkpoints, against transformers in f32."""
 
 import pytest
+import torch
 
 import tiny_models
 from served import is_fused, logprob_errors
@@ -87,8 +88,8 @@ def test_reloaded_weights_are_used(tiny_engine, checkpoint):
         assert logprob_errors(llm, tiny_models.model("qwen3_moe", seed=1))[0].abs().max() < 2e-4
 
 
-def test_a_missing_op_fails_at_load_by_name(tiny_engine):
+def test_a_missing_op_fails_at_load_by_name(tiny_engine, monkeypatch):
+    monkeypatch.setattr("vllm._custom_ops.rotary_embedding", lambda *_: torch.ops._C.unheard_of())
     message = r"needs the op \w*_C\.\w+, which Tilewright does not have"
-    latent = {"num_key_value_heads": 4, "head_dim": 64, "q_lora_rank": 32}
-    with pytest.raises(NotImplementedError, match=message), tiny_engine("deepseek_v3", latent):
+    with pytest.raises(NotImplementedError, match=message), tiny_engine("phi3"):
         pass

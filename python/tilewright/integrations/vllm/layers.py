@@ -1,6 +1,6 @@
 """Puts vLLM's linear layers, norms and activations on our kernels, whatever model holds them.
 
-Rotary and attention need nothing here: they call `torch.ops._C`.
+Attention and the usual rotary need nothing here: they call `torch.ops._C`.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers import activation, layernorm, utils, vocab_parallel_embedding
+from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmbedding
 
 from tilewright import ops
 from tilewright.integrations.matrices import FloatMatrix, Matrix
@@ -76,7 +77,16 @@ def _normalize(module: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     return out if residual is None else (out, total)
 
 
+def _rotate(
+    module: Any, positions: Tensor, query: Tensor, key: Tensor, offsets: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    cos_sin, interleaved = module._match_cos_sin_cache_dtype(query), not module.is_neox_style
+    ops.rotary(query, key, positions, cos_sin, interleaved=interleaved, position_offsets=offsets)
+    return query, key
+
+
 _FORWARDS: dict[Any, Callable[..., Any]] = {
+    DeepseekScalingRotaryEmbedding: _rotate,
     layernorm.RMSNorm: _normalize,
     layernorm.GemmaRMSNorm: _normalize,
     activation.SiluAndMul: lambda module, x: _activate(x, gate_activation(module), "halves"),

@@ -4,6 +4,9 @@ vLLM loads this in the middle of its own imports, so most of ours wait until the
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
@@ -18,6 +21,18 @@ class _UnnamedArchitecture(CpuPlatform):
     @classmethod
     def get_cpu_architecture(cls) -> Any:
         return CpuArchEnum.OTHER
+
+
+@contextmanager
+def _latent_attention_hidden() -> Iterator[None]:
+    """For its own kernel, vLLM would fix the block size and turn off chunks and prefix caching."""
+    from vllm.config import ModelConfig
+
+    use_mla, ModelConfig.use_mla = ModelConfig.use_mla, False
+    try:
+        yield
+    finally:
+        ModelConfig.use_mla = use_mla
 
 
 class TilewrightPlatform(CpuPlatform):
@@ -47,7 +62,8 @@ class TilewrightPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{_PACKAGE}.worker.Worker"
         executor = parallel.distributed_executor_backend
-        _UnnamedArchitecture.check_and_update_config(vllm_config)
+        with _latent_attention_hidden():
+            _UnnamedArchitecture.check_and_update_config(vllm_config)
         # vLLM gives even a lone worker a process, only to bind its threads. Ours binds its own,
         # which saves that process's memory, and two messages a step.
         if executor == "uni" and parallel.data_parallel_size == 1:
@@ -71,10 +87,10 @@ class TilewrightPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        if attn_selector_config.use_mla or attn_selector_config.use_sparse:
+        if attn_selector_config.use_sparse:
             choose = _UnnamedArchitecture.get_attn_backend_cls
             return str(choose(selected_backend, attn_selector_config, num_heads))
-        from tilewright.integrations.vllm.attention import Backend
-
-        Backend.check_request(selected_backend, attn_selector_config.kv_cache_dtype)
-        return f"{_PACKAGE}.attention.Backend"
+        module = f"{_PACKAGE}.{'latent' if attn_selector_config.use_mla else 'attention'}"
+        backend = import_module(module).Backend
+        backend.check_request(selected_backend, attn_selector_config.kv_cache_dtype)
+        return f"{module}.Backend"

@@ -21,7 +21,7 @@ from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from tilewright import runtime
-from tilewright.integrations.vllm import experts, fused, layers, lora, quantized, routing
+from tilewright.integrations.vllm import experts, fused, latent, layers, lora, quantized, routing
 from tilewright.integrations.vllm.sampler import Sampler
 
 _logger = init_logger("vllm.tilewright")
@@ -89,6 +89,7 @@ class Worker(CPUWorker):
 
     def init_device(self) -> None:
         layers.install()
+        latent.install()
         quantized.install()
         experts.install()
         routing.install()

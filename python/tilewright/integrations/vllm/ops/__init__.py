@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewright import ops
 from tilewright.compat import vllm_cpu
-from tilewright.integrations.vllm.ops import _batch, _experts, _quantized, _sampling
+from tilewright.integrations.vllm.ops import _batch, _experts, _latent, _quantized, _sampling
 
 
 def _weight_packed_linear(
@@ -76,6 +76,8 @@ _AS_IN_COMPAT = (
     "Tensor(a3!) output, Tensor query_start_loc, Tensor seq_lens, float scale, bool causal, "
     "Tensor? alibi_slopes, SymInt sliding_window_size, Tensor block_table, float softcap, "
     f"Tensor scheduler_metadata, Tensor? s_aux, Tensor? dynamic_causal, {_CACHE_KIND}) -> ()",
+    "mla_decode_kvcache(Tensor! out, Tensor query, Tensor kv_cache, float scale, "
+    "Tensor block_tables, Tensor seq_lens) -> ()",
     "compute_slot_mapping_kernel_impl(Tensor query_start_loc, Tensor positions, "
     "Tensor block_table, Tensor(a3!) slot_mapping, SymInt block_size) -> ()",
     "init_cpu_memory_env(SymInt[] node_ids) -> ()",
@@ -91,6 +93,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "-> Tensor": _get_scheduler_metadata,
     **_batch.KERNELS,
     **_experts.KERNELS,
+    **_latent.KERNELS,
     **_quantized.KERNELS,
     **_sampling.KERNELS,
 }
