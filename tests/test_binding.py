@@ -45,7 +45,7 @@ def test_torch_ops_has_the_same_parameters_and_defaults(op):
 @each_op
 def test_opcheck(op):
     arguments = example(op)
-    if "key_cache" in arguments:  # opcheck cannot compare fp8 tensors.
+    if "key_scale" in arguments:  # opcheck cannot compare fp8 tensors.
         arguments |= {name: arguments[name].bfloat16() for name in ("key_cache", "value_cache")}
         arguments |= {"key_scale": 1.0, "value_scale": 1.0}
     checks = ["test_autograd_registration", "test_faketensor"]

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "docs" / f"{name}.md" for name in ("ops", "experts", "compat", "transformers")]
+PAGES = [
+    ROOT / "docs" / f"{name}.md" for name in ("ops", "experts", "latent", "compat", "transformers")
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
