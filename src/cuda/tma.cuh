@@ -112,11 +112,16 @@ TILEWRIGHT_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-/// Starts copying one vector, or zeros if there is no `source`.
-TILEWRIGHT_DEVICE void copy_vector(uint4& target, const void* source) {
+/// Starts copying one vector if `bytes` is 16, or zeros if it is 0.
+TILEWRIGHT_DEVICE void copy_or_clear(uint4& target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&target)),
-               "l"(source), "r"(source == nullptr ? 0 : kVectorBytes)
+               "l"(source), "r"(bytes)
                : "memory");
+}
+
+/// The same, with zeros if there is no `source`.
+TILEWRIGHT_DEVICE void copy_vector(uint4& target, const void* source) {
+  copy_or_clear(target, source, source == nullptr ? 0 : kVectorBytes);
 }
 
 /// The same for four bytes, which must be there.

@@ -120,7 +120,13 @@ TILEWRIGHT_DEVICE void group_multiply_down(SumOf<T>* sums, const unsigned* left,
                                            std::uint64_t right, bool adds) {
   TILEWRIGHT_WGMMA_FROM_REGISTERS(", 1")
 }
-// clang-format on
+
+/// The same, with `left` in a tile.
+template <class T, int kColumns>
+TILEWRIGHT_DEVICE void group_multiply_down(SumOf<T>* sums, std::uint64_t left, std::uint64_t right,
+                                           bool adds) {
+  TILEWRIGHT_WGMMA(TILEWRIGHT_IN_TILE, ", 0, 1", "l"(left), "l"(right))
+}  // clang-format on
 
 /// These two go around a batch of products.
 TILEWRIGHT_DEVICE void begin_products() {

@@ -23,37 +23,46 @@ TILEWRIGHT_DEVICE void copy_joined(LatentTile& tile, int first_row, int channels
   constexpr int kCount = kPerVector<Channel>;
   constexpr int kRowLanes = kSlabBytes / kVectorBytes;
   constexpr int kSlabChannels = kRowLanes * kCount;
+  constexpr int kSlabVectors = kLatentKeys * kRowLanes;
   const int rope_start = (width + kCount - 1) & -kCount;
   const auto addresses =
       reinterpret_cast<std::uintptr_t>(own.main) | reinterpret_cast<std::uintptr_t>(own.rope);
-  const bool in_slabs =
-      (width | rope_width) % kSlabChannels == 0 && !any_lane(addresses % kVectorBytes != 0);
-  const int first = lane_index() % kRowLanes;
+  const int end = rope_start + rope_width;
+  const bool is_usual = width >= kLatentValues &&
+                        (end == kLatentValues || end == kLatentChannels) &&
+                        width % kSlabChannels == 0 && !any_lane(addresses % kVectorBytes != 0);
+  const int first = lane_index() % kRowLanes * kCount;
 #pragma unroll 1
   for (int row = lane_index() / kRowLanes; row < kWarpKeys; row += kWarp / kRowLanes) {
     const auto* const main =
         reinterpret_cast<const Channel*>(from_lane(own.main, first_lane + row));
     const auto* const rope =
         reinterpret_cast<const Channel*>(from_lane(own.rope, first_lane + row));
-    const int end = main == nullptr ? 0 : rope_start + rope_width;
     const auto source_at = [&](int channel) {
       return channel < rope_start ? main + channel : rope + (channel - rope_start);
     };
-    if (in_slabs) {
+    uint4* const target = &tile.at(first_row + row, first / kCount);
+    if (is_usual) {
+      const int bytes = main == nullptr ? 0 : kVectorBytes;
 #pragma unroll
-      for (int channel = 0; channel < kLatentChannels; channel += kSlabChannels) {
-        if (channel >= channels) break;
-        copy_vector(
-            (&tile.at(first_row + row, first))[channel / kSlabChannels * kLatentKeys * kRowLanes],
-            channel < end ? source_at(channel) + first * kCount : nullptr);
+      for (int channel = 0; channel < kLatentValues; channel += kSlabChannels) {
+        copy_or_clear(target[channel / kSlabChannels * kSlabVectors], main + first + channel,
+                      bytes);
       }
+      if (end > kLatentValues)
+        copy_or_clear(target[kLatentValues / kSlabChannels * kSlabVectors],
+                      source_at(kLatentValues + first), bytes);
       continue;
     }
 #pragma unroll 1
-    for (int channel = first * kCount; channel < channels; channel += kSlabChannels) {
-      const int count = min(channel < rope_start ? width : end, end) - channel;
-      tile.at(first_row + row, channel / kCount) =
-          bits_as<uint4>(load_chunk<kCount>(source_at(channel), count));
+    for (int channel = first; channel < channels; channel += kSlabChannels) {
+      const int count = main == nullptr ? 0 : (channel < rope_start ? width : end) - channel;
+      uint4& vector = target[channel / kSlabChannels * kSlabVectors];
+      if (is_whole<kCount>(source_at(channel), count)) {
+        copy_vector(vector, source_at(channel));
+      } else {
+        vector = bits_as<uint4>(load_chunk<kCount>(source_at(channel), count));
+      }
     }
   }
 }

@@ -13,6 +13,7 @@ struct SparseCall : LatentCall {
   Divisor page_sizes[2];
   Divisor block_size;
   Divisor token_length;
+  bool has_aligned_pages;
   Guard in_cache{"sparse_attention: `indices` must lead to slots of the cache"};
 };
 
@@ -48,38 +49,38 @@ class SelectedKeys {
   TILEWRIGHT_DEVICE void load(const LatentTask& task) {
     Slots slots;
     look_up(task, 0, slots);
-    Place later = take(task, 0, slots);
-    Place own;
+    prefetch(place_of(task, 0, slots[0]));
 #pragma unroll 1
     for (int tile = 0; tile < task.tiles; ++tile, ++tiles_) {
       const int first_lane = tile % 2 * kWarpKeys;
-      if (tile % 2 == 0) own = later;
-      const auto look_ahead = [&] {
-        if (tile % 2 != 0 || tile + 2 >= task.tiles) return;
-        if ((tile + 2) % (2 * kRounds) == 0) look_up(task, tile + 2, slots);
-        later = take(task, tile + 2, slots);
-      };
+      const Place own = place_of(task, tile & -2, slots[0]);
       const unsigned skipped = __ballot_sync(kAllLanes, own.exists ? 0 : 1) >> first_lane;
       const auto begin_tile = [&] {
         shared_.key_rings[0].wait_for_room(item_);
         shared_.skipped[tiles_ % 2][first_row_ / kWarpKeys] = static_cast<std::uint16_t>(skipped);
       };
+      // While this tile's keys arrive, those of the next two start on their way to L2.
+      const auto look_ahead = [&] {
+        if (tile % 2 == 0) prefetch(place_of(task, tile + 2, slots[1]));
+      };
       if constexpr (kPacked) {
-        const PackedRows rows(packed_token(own), first_lane);
-        look_ahead();
-        begin_tile();
-        store_packed(rows);
+        load_packed(own, first_lane, begin_tile, look_ahead);
       } else {
         begin_tile();
         copy_keys(own, first_lane);
         if (call_.values_apart) copy_values(own, first_lane);
         look_ahead();
       }
+      if (tile % 2 == 0) continue;
+      shift(slots, -1);
+      if ((tile + 1) % (2 * (kRounds - 1)) == 0 && tile + 1 < task.tiles)
+        look_up(task, tile + 1, slots);
     }
   }
 
  private:
-  static constexpr int kRounds = 4;
+  /// The lanes look up two tiles in a round, and several rounds at a time.
+  static constexpr int kRounds = 5;
   using Slots = int[kRounds];
 
   struct Place {
@@ -111,13 +112,24 @@ class SelectedKeys {
       const bool exists = key < task.keys.end && (is_extra || key < first_count_);
       return std::pair(is_extra, exists ? key - (is_extra ? extra_start() : 0) : -1);
     };
-    // Reading the indices together brings them to L1, for the loop that cannot overlap its reads.
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const auto [is_extra, key] = in_list(round);
       const Integers indices = selection(is_extra).indices.row(token);
       slots[round] = key < 0 ? -1 : indices.narrowed(is_extra ? key : key / call_.block_size);
     }
+    bool are_slots = sparse_.request_count == 0 && call_.block_size.value() == 1;
+#pragma unroll
+    for (const int index : slots) are_slots &= index < std::numeric_limits<int>::max();
+    if (!any_lane(!are_slots)) {
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        const int64_t limit = selection(in_list(round).first).slot_count();
+        if (!call_.in_cache.holds(slots[round] < limit, slots[round])) slots[round] = -1;
+      }
+      return;
+    }
+    // Those reads were in flight together, and have brought the indices to L1 for these.
     pin(slots);
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
@@ -129,31 +141,32 @@ class SelectedKeys {
     }
   }
 
-  /// Returns the first, and adds `last`. Registers have no addresses.
-  TILEWRIGHT_DEVICE static int shift(Slots& slots, int last) {
-    const int first = slots[0];
+  /// Drops the first, and adds `last`: registers have no addresses.
+  TILEWRIGHT_DEVICE static void shift(Slots& slots, int last) {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) slots[i] = i + 1 < kRounds ? slots[i + 1] : last;
-    return first;
   }
 
-  /// The next of `slots`, which is for `tile`. Its key starts on its way to L2.
-  TILEWRIGHT_DEVICE Place take(const LatentTask& task, int tile, Slots& slots) const {
-    const int slot = shift(slots, -1);
-    if (slot < 0) return {};
+  /// `slot` is for the round from `tile` on.
+  [[nodiscard]] TILEWRIGHT_DEVICE Place place_of(const LatentTask& task, int tile, int slot) const {
     const bool is_extra = key_in(task, tile) >= extra_start();
     const Divisor& page_size = call_.page_sizes[is_extra ? 1 : 0];
-    const Place place = {true, is_extra, slot / page_size, slot % page_size};
-    const PagedCache& cache = selection(is_extra).cache;
-    const std::byte* const row = row_in(cache, place);
-    if constexpr (kPacked) prefetch(packed_token(place).scales);
-#pragma unroll 1
-    for (int byte = 0; byte < cache.row_bytes; byte += kSlabBytes) prefetch(row + byte);
-    return place;
+    return {slot >= 0, is_extra, slot / page_size, slot % page_size};
   }
 
-  TILEWRIGHT_DEVICE static void prefetch(const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  TILEWRIGHT_DEVICE void prefetch(const Place& place) const {
+    if (!place.exists) return;
+    const auto line = [](const void* address) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    };
+    const PagedCache& cache = selection(place.is_extra).cache;
+    const std::byte* const row = row_in(cache, place);
+    if constexpr (kPacked) line(packed_token(place).scales);
+#pragma unroll
+    for (int byte = 0; byte < (kPacked ? LatentToken::kDataBytes : 2 * kLatentChannels);
+         byte += kSlabBytes) {
+      if (kPacked || byte < cache.row_bytes) line(row + byte);
+    }
   }
 
   [[nodiscard]] TILEWRIGHT_DEVICE LatentToken packed_token(const Place& place) const {
@@ -164,13 +177,24 @@ class SelectedKeys {
     return place.exists ? cache.row(place.page, 0, place.offset) : nullptr;
   }
 
-  TILEWRIGHT_DEVICE void store_packed(const PackedRows& rows) {
+  template <class Begin, class LookAhead>
+  TILEWRIGHT_DEVICE void load_packed(const Place& own, int first_lane, const Begin& begin_tile,
+                                     const LookAhead& look_ahead) {
     LatentTile& target = shared_.keys[item_ % 2];
+    if (!call_.has_aligned_pages) {
+      begin_tile();
+      shared_.key_rings[1].wait_for_room(item_);
+      store_unaligned(target, first_row_, packed_token(own), first_lane);
+      return end_item();
+    }
+    const PackedRows rows(packed_token(own), first_lane);
+    look_ahead();
+    begin_tile();
     rows.store<0>(target.halves[0], first_row_);
     shared_.key_rings[0].filled(item_).arrive();
     shared_.key_rings[1].wait_for_room(item_);
     rows.store<1>(target.halves[1], first_row_);
-    shared_.key_rings[1].filled(item_++).arrive();
+    arrive_after_copies(shared_.key_rings[1].filled(item_++));
   }
 
   TILEWRIGHT_DEVICE void copy_keys(const Place& own, int first_lane) {

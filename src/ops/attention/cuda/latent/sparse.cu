@@ -42,7 +42,9 @@ void launch(const SparseAttentionParams& sparse, cudaStream_t stream) {
                   sparse,
                   {Divisor(sparse.first.cache.page_size), Divisor(sparse.extra.cache.page_size)},
                   Divisor(sparse.first.block_size),
-                  Divisor(tasks_each * plan.same_length)};
+                  Divisor(tasks_each * plan.same_length),
+                  sparse.first.cache.pages.aligned_to(kVectorBytes) &&
+                      sparse.extra.cache.pages.aligned_to(kVectorBytes)};
   call.has_rest = channels > kLatentValues;
   call.values_apart = !params.values_in_keys();
   call.query_rope = sparse.query_rope;

@@ -8,6 +8,13 @@
 
 namespace tilewright::cuda {
 
+/// Whether there are registers to spare for the next batch's codes. Packed integers need only four.
+constexpr bool loads_ahead(const DirectReader& reader, int tokens) {
+  const bool is_compact =
+      reader.format == WeightFormat::kPacked && reader.code == WeightCode::kUInt4;
+  return tokens < 256 && (tokens >= 64 || is_compact);
+}
+
 /// For one family of `kDirectReaders`.
 template <class T, int kFamily>
 class DirectEngine {
@@ -46,10 +53,7 @@ class DirectEngine {
   TILEWRIGHT_DEVICE void multiply_with(Feed<T, kTokens, kSlotSlabs>& feed, const Tile& tile,
                                        float (&sums)[kTokens / 2]) const {
     constexpr int kLast = kSlabs - 1;
-    // Where there are registers to spare. Packed integers need only four.
-    constexpr bool kLoadsAhead = kTokens == 64 || kTokens == 128 ||
-                                 (kReader.format == WeightFormat::kPacked &&
-                                  kReader.code == WeightCode::kUInt4 && kTokens < 256);
+    constexpr bool kLoadsAhead = loads_ahead(kReader, kTokens);
     std::conditional_t<kBits == 4, NibbleConverter<T, kReader.code, kReader.period>,
                        ByteConverter<T, kReader.code>>
         converter(call_.weight, scaling_);

@@ -106,7 +106,7 @@ Choice choose(const ProductShape& shape, const StagedWeight& weight, ProductKern
     kernels = {std::find_if(kernels.begin(), kernels.end() - 1, holds_mean), 1};
   }
   const int multiprocessors = multiprocessor_count();
-  Choice best{};
+  Choice best = {kernels.front(), 1};
   for (const ProductKernel& kernel : kernels) {
     for (int splits = 1; splits <= std::clamp(shape.stages, 1, kMaxClusterBlocks); splits *= 2) {
       const int64_t cycles = cycles_of({kernel, splits}, shape, weight, costs, multiprocessors);

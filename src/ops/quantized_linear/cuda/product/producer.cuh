@@ -103,9 +103,7 @@ class ProductProducer {
     constexpr int kSlotInputs = kSlabs * kSlabBytes / sizeof(Operand);
     using Slot = SwizzledTile<kTokens, kSlabs * kSlabBytes>;
     const StagedWeight& weight = call_.weight;
-    const bool shares = call_.schedule.sharers > 1;
     constexpr int kBandTokens = kTokens / bands_in_tile(kTokens);
-    const int first_row = shares ? from_lane(cluster_block(), 0) * kBandTokens / 2 : 0;
     Cursor cursor;
     shared_.tiles.for_each([&](const Tile& tile, const Tile& /*stored*/) {
       await_inputs();
@@ -119,19 +117,8 @@ class ProductProducer {
         Slot& slot = (&dynamic_shared<Slot>(call_.memory.x))[cursor.slot];
         Barrier& filled = shared_.x_ring.filled[cursor.slot];
         shared_.x_ring.wait_for_room(cursor);
-        if (elect_lane()) {
-          filled.expect(rows * kSlabs * kSlabBytes);
-#pragma unroll
-          for (int box = 0; box < kSlabs * bands_in_tile(kTokens); ++box) {
-            const int slab = box % kSlabs;
-            const int row = box / kSlabs * kBandTokens + first_row;
-            if (row >= rows) break;
-            const int3 corner = {input * static_cast<int>(sizeof(Operand)) + slab * kSlabBytes,
-                                 first_token + row, 0};
-            shares ? copy_box_to_pair(slot.slabs[slab][row], call_.x_map, corner, filled)
-                   : copy_box(slot.slabs[slab][row], call_.x_map, corner, filled, Reuse::kOften);
-          }
-        }
+        if (elect_lane())
+          copy_x(slot, {input * static_cast<int>(sizeof(Operand)), first_token}, rows, filled);
         if (sizeof(Operand) == 1 && call_.x_scales.group_size > 0) {
           load_x_scales<kTokens>(tile, input, cursor.slot);
           filled.await_copies();
@@ -139,6 +126,24 @@ class ProductProducer {
         filled.arrive();
       }
     });
+  }
+
+  /// By one lane. Blocks that share x each copy half of every band, for both.
+  template <class Slot>
+  TILEWRIGHT_DEVICE void copy_x(Slot& slot, int2 first, int rows, Barrier& filled) const {
+    constexpr int kBands = bands_in_tile(Slot::kRows);
+    constexpr int kBandTokens = Slot::kRows / kBands;
+    const bool shares = call_.schedule.sharers > 1;
+    filled.expect(rows * Slot::kSlabs * kSlabBytes);
+#pragma unroll
+    for (int box = 0; box < Slot::kSlabs * kBands; ++box) {
+      const int slab = box % Slot::kSlabs;
+      const int row = box / Slot::kSlabs * kBandTokens + (shares ? block_ * kBandTokens / 2 : 0);
+      if (row >= rows) break;
+      const int3 corner = {first.x + slab * kSlabBytes, first.y + row, 0};
+      shares ? copy_box_to_pair(slot.slabs[slab][row], call_.x_map, corner, filled)
+             : copy_box(slot.slabs[slab][row], call_.x_map, corner, filled, Reuse::kOften);
+    }
   }
 
   /// A row for each period of the slot.
@@ -183,6 +188,7 @@ class ProductProducer {
 
   const ProductCall& call_;
   ProductShared& shared_;
+  int block_ = from_lane(cluster_block(), 0);
 };
 
 }  // namespace tilewright::cuda

@@ -110,7 +110,7 @@ class TileQueue {
 
   TILEWRIGHT_DEVICE void push(unsigned item, const Tile& tile) {
     ring_.wait_for_room(item);
-    if (lane_index() == 0) tiles_[item % kSlots] = tile;
+    if (lane_index() == 0) slot(item) = tile;
     ring_.filled(item).arrive();
   }
 
@@ -121,7 +121,7 @@ class TileQueue {
 #pragma unroll 1
     for (unsigned item = 0;; ++item) {
       ring_.wait_for(item);
-      const Tile& stored = tiles_[item % kSlots];
+      const Tile& stored = slot(item);
       Tile tile = stored;
       tile.stages = {from_lane(tile.stages.begin, 0), from_lane(tile.stages.end, 0)};
       tile.tokens = from_lane(tile.tokens, 0);
@@ -133,7 +133,12 @@ class TileQueue {
 
  private:
   static constexpr int kSlots = 4;
-  Tile tiles_[kSlots];
+
+  TILEWRIGHT_DEVICE Tile& slot(unsigned item) {
+    return reinterpret_cast<Tile&>(tiles_[item % kSlots]);
+  }
+
+  Chunk<std::byte, sizeof(Tile)> tiles_[kSlots];  // Shared memory takes no initialisers.
   Ring<kSlots> ring_;
 };
 
