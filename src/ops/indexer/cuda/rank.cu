@@ -111,9 +111,10 @@ class Ranker {
     const int4 counts = reinterpret_cast<int4*>(ends_)[threadIdx.x];
     const int own = counts.x + counts.y + counts.z + counts.w;
     const int through = running_sum(own);
-    if (lane_index() == kWarp - 1) warp_totals_[warp_index()] = through;
+    const int warp = warp_index();
+    if (lane_index() == kWarp - 1) warp_totals_[warp] = through;
     __syncthreads();
-    const int earlier = lane_index() < warp_index() ? warp_totals_[lane_index()] : 0;
+    const int earlier = lane_index() < warp ? warp_totals_[lane_index()] : 0;
     const int start = __reduce_add_sync(kAllLanes, earlier) + through - own;
     const int4 ends = {start + counts.x, start + counts.x + counts.y, start + own - counts.w,
                        start + own};

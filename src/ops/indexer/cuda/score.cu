@@ -95,6 +95,7 @@ class KeyScorer {
     const int warp = warp_index();
     const int own = warp % kGroupWarps * 16 + fragment_row();
     int first = (split * kGroups + warp / kGroupWarps) * kGroupRows;
+    if (first >= count) return;
 
     // Pages are looked up two tiles ahead and keys loaded one ahead, so nothing waits in a chain.
     Keys next = load_keys(request, first + own, count, pages_of(request, first + own, count));
