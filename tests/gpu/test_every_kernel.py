@@ -97,6 +97,16 @@ def test_mix_experts(anywhere, kind, x_code):
         check_mixed(anywhere, x, ids, torch.rand(tokens, 2), up, down, x_code=x_code)
 
 
+@pytest.mark.parametrize("anywhere", ["cuda"], indirect=True)
+@pytest.mark.parametrize("page_size", [8, 16, 32])
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, E4M3, torch.float32], ids=str)
+def test_classic_attention(anywhere, cache_dtype, page_size):
+    lengths, options = [(1, 700), (3, 1190)], {"cache_dtype": cache_dtype, "layout": "hnd"}
+    batch = Batch(anywhere, lengths, (4, 2), (80, 80), page_size, **options).make_classic()
+    batch.check(window=333, head_mapping=torch.tensor([1, 0, 0, 0]))
+    batch.check(pattern_block=32, local_blocks=2, vertical_stride=5, head_phase=1)
+
+
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
 def test_writing_classic_pages(dtype):

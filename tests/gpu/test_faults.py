@@ -73,3 +73,12 @@ def test_asking_for_faults_gives_the_value():
     torch.cuda.synchronize()
     with pytest.raises(ValueError, match=r"write_kv_cache: `slots` must .*, got 123456789012$"):
         runtime.check_cuda_faults()
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_head_mapping_must_name_heads_of_the_cache():
+    mapping = {"head_mapping": torch.tensor([0, 0, 1, 1, 2, 3])}
+    called("paged_attention", on_gpu(example("paged_attention") | mapping))
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=r"`head_mapping` must name heads of the cache, got 3$"):
+        runtime.check_cuda_faults()

@@ -120,10 +120,12 @@ void copy_pages(const TensorList& caches, const Tensor& pairs,
     numbers = PagePairs::of(kept);
   }
   if (!numbers.targets) return;
-  for_each_kind(
-      to, from,
-      [&](const Device& device, const PageArrays& targets, const PageArrays& origins,
-          int64_t bytes) { launch(device, CopyPagesParams{targets, origins, numbers, bytes}); });
+  for_each_kind(to, from,
+                [&](const Device& device, const PageArrays& targets, const PageArrays& origins,
+                    int64_t bytes) {
+                  launch(device, CopyPagesParams{targets, origins, numbers, bytes,
+                                                 cpu::dispatch<CopyPagesParams>});
+                });
 }
 
 void transpose_pages(const TensorList& caches, const Tensor& pages, int64_t rows, int64_t columns) {

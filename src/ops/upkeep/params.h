@@ -46,6 +46,7 @@ struct CopyPagesParams {
   PageArrays sources;
   PagePairs pairs;
   int64_t page_bytes;
+  void (*copy_on_host)(const CopyPagesParams&);  ///< For a GPU that stages pages.
 };
 
 /// A page is a matrix of cells.

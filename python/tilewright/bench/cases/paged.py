@@ -86,7 +86,7 @@ class Problem:
         if self.shape.queries == 1:
             # A group's heads as queries of one head: PyTorch's fastest way.
             grouped = query.view(len(query), self.shape.kv_heads, -1, self.shape.size)
-            return functional.scaled_dot_product_attention(grouped, key, value).view_as(query)
+            return functional.scaled_dot_product_attention(grouped, key, value).reshape_as(query)
         return functional.scaled_dot_product_attention(
             query, key, value, is_causal=True, enable_gqa=True
         )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,21 +24,14 @@ def _classic(setup: Setup, shape: Shape, sparse: bool = False) -> Case:
         for keys, values in problem.caches
     ]
     out, query = problem.out, problem.query
-    rest = (
-        shape.size**-0.5,
-        problem.table,
-        problem.counts,
-        shape.page_size,
-        shape.keys,
-        None,
-        kind,
-    )
-    pattern = (0, 4, 8, 64) if sparse else ()
+    tables = (problem.table, problem.counts, shape.page_size, shape.keys)
+    rest: tuple[Any, ...] = (shape.size**-0.5, *tables, None, kind)
+    v2_rest = (*rest, 1.0, 1.0, *((0, 4, 8, 64) if sparse else ()))
     mapping = torch.arange(shape.heads, dtype=torch.int32) // (shape.heads // shape.kv_heads)
 
     def v2(caches: tuple[Tensor, Tensor]) -> None:
         vllm_classic.paged_attention_v2(
-            out, out, out, out, query, *caches, shape.kv_heads, *rest, 1.0, 1.0, *pattern
+            out, out, out, out, query, *caches, shape.kv_heads, *v2_rest
         )
 
     def v1(caches: tuple[Tensor, Tensor]) -> None:

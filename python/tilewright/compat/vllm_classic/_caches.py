@@ -59,8 +59,8 @@ def _attend(
     if block_size != page_size:
         raise ValueError(f"{op}: `block_size` must be the cache's {page_size}, got {block_size}")
     check_shape(op, query.shape[:1], seq_lens=seq_lens)
-    tables = {"page_table": block_tables, "query_starts": None, "key_counts": seq_lens}
-    ops.paged_attention(out, query, **(caches | tables | options))
+    options |= {"page_table": block_tables, "query_starts": None, "key_counts": seq_lens}
+    ops.paged_attention(out, query, **caches, **options)
 
 
 def paged_attention_v1(

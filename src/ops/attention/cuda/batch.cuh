@@ -92,43 +92,29 @@ class AttentionBatch {
     return {valid ? static_cast<unsigned>(page) : 0, static_cast<unsigned>(key % page_size_)};
   }
 
-  /// The cache head of a group of query heads. A wrong one gives way to head 0.
-  [[nodiscard]] TILEWRIGHT_DEVICE unsigned cache_head_of(unsigned index) const {
-    if (!params.head_mapping) [[likely]] {
-      return index;
-    }
-    const int head = params.head_mapping.narrowed(index * group.value());
+  /// A query head's entry in `head_mapping`. A wrong one gives way to head 0.
+  [[nodiscard]] TILEWRIGHT_DEVICE unsigned mapped_head(unsigned query_head) const {
+    const int head = params.head_mapping.narrowed(query_head);
     return heads_.holds(head >= 0 && head < params.keys.heads, head) ? head : 0;
   }
 
-  /// The group size that the usual `head_mapping` amounts to, in which neighbours share a cache
-  /// head. Only the GPU can tell whether it is that one. So if this is above 1, the batch is
-  /// launched both as it is and `regrouped`, and one of the two `stands_aside`.
-  [[nodiscard]] TILEWRIGHT_INLINE int usual_group() const {
-    const auto heads = static_cast<int>(params.head_mapping.count());
-    const auto cache_heads = static_cast<int>(params.keys.heads);
-    return heads % cache_heads == 0 ? heads / cache_heads : 0;
-  }
-
+  /// With a `head_mapping`, the batch in groups of the size that it has if it is the usual one.
   [[nodiscard]] AttentionBatch regrouped() const {
     PagedAttentionParams call = params;
-    call.group_size = usual_group();
+    const int64_t heads = call.head_mapping.count();
+    if (heads > 0 && heads % call.keys.heads == 0) call.group_size = heads / call.keys.heads;
     return {call, own_rows_};
   }
 
-  /// A whole warp calls this.
-  [[nodiscard]] TILEWRIGHT_DEVICE bool stands_aside() const {
-    if (!params.head_mapping) [[likely]] {
-      return false;
+  /// Whether `head_mapping` sends the heads of any group apart. A whole warp calls this.
+  [[nodiscard]] TILEWRIGHT_DEVICE bool splits_groups() const {
+    const Integers& mapping = params.head_mapping;
+    bool apart = false;
+#pragma unroll 2
+    for (int head = lane_index(); head < mapping.count(); head += kWarp) {
+      apart |= mapping.narrowed(head) != mapping.narrowed(head - head % group);
     }
-    const int size = usual_group();
-    if (size <= 1) return false;
-    bool unusual = false;
-#pragma unroll 1
-    for (int head = lane_index(); head < params.head_mapping.count(); head += kWarp) {
-      unusual = unusual || params.head_mapping.narrowed(head) != head / size;
-    }
-    return any_lane(unusual) == (group.value() > 1);
+    return any_lane(apart);
   }
 
   PagedAttentionParams params;

@@ -1,7 +1,6 @@
 // The driver takes microseconds for each copy of memory that is not pinned. So small pages pass
 // through two pinned buffers instead: the host fills or empties one while the GPU has the other.
 #include <array>
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -30,46 +29,37 @@ class Load {
   Load(const CopyPagesParams& params, const Buffer& buffer, Range caches, Range pairs)
       : params_(&params), buffer_(&buffer), caches_(caches), pairs_(pairs) {}
 
-  /// Between the buffer and the host's caches.
-  void copy_on_host() const {
-    const auto& [targets, sources, numbers, bytes] = *params_;
-    std::byte* place = buffer_->data;
-    for (int64_t cache = caches_.begin; cache < caches_.end; ++cache) {
-      for (int64_t pair = pairs_.begin; pair < pairs_.end; ++pair, place += bytes) {
-        if (targets.on_host) {
-          std::memcpy(targets.page(cache, numbers.targets[pair]), place, bytes);
-        } else {
-          std::memcpy(place, sources.page(cache, numbers.sources[pair]), bytes);
-        }
-      }
-    }
-  }
+  void copy_on_host() const { copy_with_side(true, params_->copy_on_host); }
 
-  /// Between the buffer and the GPU's caches.
   void copy_on_device(cudaStream_t stream) const {
-    const auto& [targets, sources, numbers, bytes] = *params_;
-    std::vector<std::byte*> starts;
-    for (int64_t i = 0; i < caches_.size(); ++i)
-      starts.push_back(buffer_->data + i * pairs_.size() * bytes);
-    const PageArrays buffered{starts, bytes, pairs_.size(), true};
-    PageArrays cached = targets.on_host ? sources : targets;
-    cached.starts = cached.starts.subspan(caches_.begin, caches_.size());
-    std::vector<PagePair> own;
-    for (int64_t i = 0; i < pairs_.size(); ++i) {
-      own.push_back(targets.on_host ? PagePair{numbers.sources[pairs_.begin + i], i}
-                                    : PagePair{i, numbers.targets[pairs_.begin + i]});
-    }
-    copy_mapped({.targets = targets.on_host ? buffered : cached,
-                 .sources = targets.on_host ? cached : buffered,
-                 .pairs = PagePairs::of(own),
-                 .page_bytes = bytes},
-                stream);
+    copy_with_side(false, [&](const CopyPagesParams& part) { copy_mapped(part, stream); });
     check(cudaEventRecord(buffer_->used, stream));
   }
 
   void await_device() const { check(cudaEventSynchronize(buffer_->used)); }
 
  private:
+  // Calls `copy` for the move between the buffer and the side that is `on_host`, or is not.
+  template <class Copy>
+  void copy_with_side(bool on_host, const Copy& copy) const {
+    CopyPagesParams part = *params_;
+    const bool fills = part.sources.on_host == on_host;
+    std::vector<std::byte*> starts(caches_.size());
+    for (int64_t i = 0; i < caches_.size(); ++i)
+      starts[i] = buffer_->data + i * pairs_.size() * part.page_bytes;
+    std::vector<PagePair> own(pairs_.size());
+    for (int64_t i = 0; i < pairs_.size(); ++i) {
+      own[i] = fills ? PagePair{part.pairs.sources[pairs_.begin + i], i}
+                     : PagePair{i, part.pairs.targets[pairs_.begin + i]};
+    }
+    PageArrays& cached = fills ? part.sources : part.targets;
+    cached.starts = cached.starts.subspan(caches_.begin, caches_.size());
+    (fills ? part.targets : part.sources) =
+        PageArrays{starts, part.page_bytes, pairs_.size(), true};
+    part.pairs = PagePairs::of(own);
+    copy(part);
+  }
+
   const CopyPagesParams* params_;
   const Buffer* buffer_;
   Range caches_;
@@ -94,7 +84,7 @@ std::vector<Load> loads_of(const CopyPagesParams& params, const std::array<Buffe
 }
 
 void copy_through_driver(const CopyPagesParams& params, cudaStream_t stream) {
-  const auto& [targets, sources, pairs, bytes] = params;
+  const auto& [targets, sources, pairs, bytes, copy_on_host] = params;
   for (int64_t cache = 0; cache < std::ssize(targets.starts); ++cache) {
     for (int64_t pair = 0; pair < pairs.targets.count(); ++pair) {
       check(cudaMemcpyAsync(targets.page(cache, pairs.targets[pair]),

@@ -8,10 +8,10 @@
 namespace tilewright::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 constexpr int64_t kUsualTileBytes = 32 << 10;  // Several blocks then share a processor.
 constexpr int64_t kLargestTileBytes = 128 << 10;
-constexpr int64_t kLeastSliceBytes = 64;  // What memory reads at once.
+constexpr int64_t kLeastSliceBytes = 128;  // A line of the cache.
 
 struct Transposition {
   Divisor rows;

@@ -1,7 +1,7 @@
 // Brings pages of the classic layout to a warp's tiles, without transposing them.
 //
 // There, a line of 128 bytes holds one vector of 8 keys, and a channel's values lie side by side.
-// Pages may be as small as 8 keys, so the lanes copy vectors themselves, each line to a line.
+// Keys go by TMA, 8 at a time. So do values if a page is a box, and otherwise lanes copy them.
 #pragma once
 
 #include "ops/attention/cuda/boxes.cuh"
@@ -17,7 +17,18 @@ inline bool has_whole_pieces(const PagedAttentionParams& params) {
   const int64_t run_bytes = keys * size_of(params.keys.dtype());
   const bool in_vectors = keys == kPieceKeys || run_bytes % kVectorBytes == 0;
   return !params.keys.is_classic() ||
-         (keys % kPieceKeys == 0 && in_vectors && keys * params.widest() <= kMaxAttentionIndex);
+         (keys % kPieceKeys == 0 && in_vectors && keys * params.widest() <= kMaxAttentionIndex &&
+          describe_caches(params, Reuse::kOnce).valid);
+}
+
+/// By one thread. Both addresses and `bytes` are multiples of 16.
+TILEWRIGHT_DEVICE void copy_run(void* target, const void* source, int bytes, const Barrier& arrived,
+                                Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(arrived.address()), "l"(static_cast<std::uint64_t>(reuse))
+      : "memory");
 }
 
 /// A tile of keys has each square of 8 keys by 8 vectors transposed if they are `classic`.
@@ -81,32 +92,60 @@ class ClassicPieces {
     return head.batch.slot_of(head.request, nearest & -kPieceKeys);
   }
 
-  /// Starts copying the pieces from that of `lane` on, from `first_channel` on.
-  TILEWRIGHT_DEVICE static void fetch_keys(Tile& tile, const CacheHead& head, Slot own, int lane,
-                                           int first_channel) {
-    constexpr int kAtOnce = kWarp / Tile::kRows;
-    const PagedCache& cache = head.batch.params.keys;
-    const int row = lane_index() % Tile::kRows;
-    const int own_vector = lane_index() / Tile::kRows;
-    const int first = first_channel / kPerVector<Stored> + own_vector;
-    const int count = static_cast<int>(cache.width) / kPerVector<Stored> - first;
-    const Slot slot = place_of(own, lane + row / kPieceKeys);
-    const auto stride = static_cast<unsigned>(cache.page_size);
-    const auto* const source = reinterpret_cast<const uint4*>(page_of(cache, head, slot)) +
-                               (first * stride + slot.offset + row % kPieceKeys);
+  /// Starts copying the pieces from that of `lane` on, from `first_channel` on, and arrives for
+  /// them.
+  TILEWRIGHT_DEVICE static void fetch_keys(Tile& tile, Barrier& arrived, const CacheHead& head,
+                                           Slot own, int lane, int first_channel) {
+    Slot places[2 * kBoxes];
 #pragma unroll
-    for (int i = 0; i < Tile::kVectors; i += kAtOnce) {
-      copy_vector(key_vector_in(tile, row, own_vector + i, true),
-                  i < count ? source + i * stride : nullptr);
+    for (int i = 0; i < 2 * kBoxes; ++i) places[i] = place_of(own, lane + i);
+    if (!elect_lane()) return;
+    arrived.arrive_for(sizeof(Tile));
+#pragma unroll
+    for (int i = 0; i < 2 * kBoxes; ++i) {
+#pragma unroll
+      for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+        const unsigned vector = first_channel / kPerVector<Stored> + slab * Tile::kVectorsPerSlab;
+        copy_box(tile.slabs[slab][i * kPieceKeys], head.maps.keys,
+                 uint4{places[i].offset * kVectorBytes, vector, head.kv_head, places[i].page},
+                 arrived, head.maps.reuse);
+      }
     }
   }
 
-  /// The same. The tile becomes each box's squares.
-  TILEWRIGHT_DEVICE static void fetch_values(Tile& tile, const CacheHead& head, Slot own, int lane,
-                                             int first_channel) {
+  /// The same. The tile becomes each box's squares. Channels that the cache lacks may be anything.
+  TILEWRIGHT_DEVICE static void fetch_values(Tile& tile, Barrier& arrived, const CacheHead& head,
+                                             Slot own, int lane, int first_channel) {
+    const PagedCache& cache = head.batch.params.values;
+    if (cache.page_size != kBoxKeys) {
+      gather_values(tile, head, own, lane, first_channel);
+      arrived.await_copies();
+      return arrived.arrive();
+    }
+    constexpr int kChannelBytes = kBoxKeys * sizeof(Stored);
+    const int bytes =
+        min((static_cast<int>(cache.width) - first_channel) * kChannelBytes, kBoxBytes);
+    Slot places[kBoxes];
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) places[box] = place_of(own, lane + 2 * box);
+    if (!elect_lane()) return;
+    arrived.arrive_for(kBoxes * bytes);
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      copy_run(reinterpret_cast<std::byte*>(&tile) + box * kBoxBytes,
+               page_of(cache, head, places[box]) + first_channel * kChannelBytes, bytes, arrived,
+               head.maps.reuse);
+    }
+  }
+
+ private:
+  static constexpr int kBoxes = Tile::kRows / kBoxKeys;
+  static constexpr int kBoxBytes = sizeof(Tile) / kBoxes;
+
+  TILEWRIGHT_DEVICE static void gather_values(Tile& tile, const CacheHead& head, Slot own, int lane,
+                                              int first_channel) {
     using Square = ValueSquare<Stored>;
-    constexpr int kBoxes = Tile::kRows / kBoxKeys;
-    constexpr int kCopies = sizeof(Tile) / kBoxes / (kWarp * kVectorBytes);
+    constexpr int kCopies = kBoxBytes / (kWarp * kVectorBytes);
     constexpr int kChannelsAtOnce = kWarp / Square::kVectors * Square::kChannels;
     const PagedCache& cache = head.batch.params.values;
     const bool split = Square::is_split(cache);
@@ -127,12 +166,12 @@ class ClassicPieces {
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
         const int later = i * kChannelsAtOnce;
-        copy_vector(target[i * kWarp], later < count ? source + later * stride : nullptr);
+        __builtin_assume(source + later * stride != nullptr);
+        if (later < count) copy_vector(target[i * kWarp], source + later * stride);
       }
     }
   }
 
- private:
   TILEWRIGHT_DEVICE static Slot place_of(Slot own, int lane) {
     return {from_lane(own.page, lane), from_lane(own.offset, lane)};
   }

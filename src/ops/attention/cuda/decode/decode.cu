@@ -20,12 +20,13 @@ DecodeCall plan_decode(const AttentionBatch& batch, int64_t rows, int width) {
   const int processors = multiprocessor_count();
   const int64_t tasks = params.request_count() * ceil_div(rows, 1 << row_bits) * tasks_per_tile;
   const int64_t each = std::bit_floor<std::uint64_t>(processors / tasks);
-  const bool even = each * tasks * 10 >= processors * 7;
+  const bool lanes_copy = batch.is_classic && params.keys.page_size != kBoxKeys;  // That takes all.
+  const bool even = each * tasks * 10 >= processors * (lanes_copy ? 9 : 7);
 
   // The line is measured in 32 bits. A real batch is far from needing a unit above one box.
   const int64_t most_tasks =
       ((params.token_count * params.group_size >> row_bits) + params.request_count()) *
-      tasks_per_tile;
+      tasks_per_tile * (params.head_mapping ? params.group_size : 1);
   if (most_tasks > 1 << 24) throw ValueError("a GPU takes at most 2^24 tiles of queries in a call");
   const int64_t most_keys = params.page_table.columns() * params.keys.page_size;
   const std::uint64_t most_units =
@@ -40,17 +41,15 @@ DecodeCall plan_decode(const AttentionBatch& batch, int64_t rows, int width) {
 }
 
 void launch_decode(const AttentionBatch& batch, DType operand, int64_t rows, cudaStream_t stream) {
-  const auto launch = [&](const AttentionBatch& own, int64_t own_rows) {
-    visit_float(has_whole_pieces(own.params) ? operand : DType::kFloat32, [&]<class Operand>() {
-      if constexpr (std::is_same_v<Operand, float>) {
-        launch_engine<FmaEngine>(own, own_rows, stream);
-      } else {
-        launch_tensor_decode<Operand>(own, own_rows, stream);
-      }
-    });
-  };
-  launch(batch, rows);
-  if (batch.usual_group() > 1) launch(batch.regrouped(), rows * batch.usual_group());
+  const AttentionBatch own = batch.regrouped();
+  const int64_t own_rows = rows * own.group.value() / batch.group.value();
+  visit_float(has_whole_pieces(own.params) ? operand : DType::kFloat32, [&]<class Operand>() {
+    if constexpr (std::is_same_v<Operand, float>) {
+      launch_engine<FmaEngine>(own, own_rows, stream);
+    } else {
+      launch_tensor_decode<Operand>(own, own_rows, stream);
+    }
+  });
 }
 
 }  // namespace tilewright::cuda

@@ -9,6 +9,7 @@ namespace tilewright::cuda {
 class FmaEngine {
  public:
   static constexpr int kWidth = 128;
+  static constexpr Scope kServes = Scope::kAll;
 
   static constexpr bool kUsesTensorCores = false;
   static constexpr int kWarpBytes = kWarpRows * sizeof(PartialRow<kWidth>);
@@ -23,13 +24,13 @@ class FmaEngine {
     };
     OnlineSoftmax<KeysDown> softmax = job.softmax();
     float sums[kWidth / 4] = {};
-    for (int key = job.next_shown(keys.begin); key < keys.end;
-         key = job.next_shown(key + kBoxKeys)) {
+    for (int key = job.next_shown<kServes>(keys.begin); key < keys.end;
+         key = job.next_shown<kServes>(key + kBoxKeys)) {
       // The last key stands in for later ones, whose scores the softmax hides.
       const Slot slot = batch.slot_of(request, min(key + lane_index() % kBoxKeys, keys.end - 1));
       float scores[4] = {};
       add_scores(scores, job, token_in(batch.params.keys, slot));
-      if (job.prepare(softmax, scores, key)) softmax.rescale(sums);
+      if (job.prepare<kServes>(softmax, scores, key)) softmax.rescale(sums);
       softmax.weigh<4>(scores);
       add_values(sums, scores, job, token_in(batch.params.values, slot),
                  min(keys.end - key, kBoxKeys));

@@ -3,7 +3,8 @@
 // A task is up to 64 rows of one cache head. Tasks are laid end to end by their number of keys, and
 // each block takes an equal stretch of that line, so any mix of lengths is balanced. Within a
 // stretch, warps share out the rows and keys. A task that spans blocks is finished by whichever is
-// last, always in the order of the keys.
+// last, always in the order of the keys. If a head mapping sends the heads of a group apart, each
+// of them gets a pass: a task for the whole group, of which only that head's rows are kept.
 #pragma once
 
 #include "ops/attention/cuda/decode/warp_job.cuh"
@@ -49,7 +50,7 @@ class DecodeBlock {
   TILEWRIGHT_DEVICE void run() {
     shared_.warp_lengths[warp_] = touch_parameters(call_);
     await_inputs();
-    if (batch_.stands_aside()) return;
+    if (has_mapping() && batch_.splits_groups()) passes_ = batch_.group.value();
     const auto length = [&](const DeviceRequest& request) { return length_of(request); };
     RequestCursor cursor;
     unsigned total = cursor.read(batch_, length);
@@ -75,6 +76,7 @@ class DecodeBlock {
     Stretch span;
     Span rows;
     int group;  ///< Of query heads.
+    int pass;
     int first_value;
 
     /// 2^this warps cover the rows, and each such set of warps takes a share of the keys.
@@ -82,6 +84,10 @@ class DecodeBlock {
       return 32 - __clz((rows.size() - 1) / kWarpRows);
     }
   };
+
+  [[nodiscard]] TILEWRIGHT_DEVICE bool has_mapping() const {
+    return Engine::kServes != Scope::kRows && batch_.params.head_mapping;
+  }
 
   [[nodiscard]] TILEWRIGHT_DEVICE static unsigned box_count(Span keys) {
     return (keys.end + kBoxKeys - 1U) / kBoxKeys - keys.begin / static_cast<unsigned>(kBoxKeys);
@@ -94,7 +100,7 @@ class DecodeBlock {
     return ((request.rows - 1) >> call_.task_row_bits) + 1;
   }
   [[nodiscard]] TILEWRIGHT_DEVICE unsigned length_of(const DeviceRequest& request) const {
-    return call_.tasks_per_tile * row_tiles(request) * task_length(request);
+    return call_.tasks_per_tile * passes_ * row_tiles(request) * task_length(request);
   }
 
   [[nodiscard]] TILEWRIGHT_DEVICE Row* rows_of(int warp) const {
@@ -123,13 +129,14 @@ class DecodeBlock {
     const unsigned length = task_length(request);
     const unsigned index = (position - place.start) / length;
     const unsigned start = place.start + index * length;
-    const unsigned tile = index / call_.slices;
+    const unsigned tile = index / passes_ / call_.slices;
     const int first_row = tile % row_tiles(request) << call_.task_row_bits;
     return {.request = request,
             .span = {start, start + length},
             .rows = {first_row, min(first_row + (1 << call_.task_row_bits), request.rows)},
             .group = static_cast<int>(tile / row_tiles(request)),
-            .first_value = index % call_.slices * kWidth};
+            .pass = static_cast<int>(index % passes_),
+            .first_value = index / passes_ % call_.slices * kWidth};
   }
 
   // Leaves each warp's results for the task's `part` of the line in shared memory.
@@ -150,9 +157,13 @@ class DecodeBlock {
     const int set_size = 1 << task.set_bits();
     const int leader = warp_ & -set_size;
     const Span keys = seen.within({key_before(leader), key_before(leader + set_size)});
-    const CacheHead head{batch_, call_.maps, task.request, keys, batch_.cache_head_of(task.group)};
+    const unsigned kv_head = has_mapping()
+                                 ? batch_.mapped_head(task.group * batch_.group.value() + task.pass)
+                                 : task.group;
+    const CacheHead head{batch_, call_.maps, task.request, keys, kv_head};
     const int first_row = task.rows.begin + (warp_ - leader) * kWarpRows;
-    shared_.patterns[warp_].start(head, task.group, first_row);
+    if constexpr (Engine::kServes == Scope::kAll)
+      shared_.patterns[warp_].start(head, task.group, first_row);
     engine_.run({.head = head,
                  .pattern = shared_.patterns[warp_],
                  .group = task.group,
@@ -212,7 +223,8 @@ class DecodeBlock {
 
   TILEWRIGHT_DEVICE void write(const Task& task, int row, int quad, const RowQuad& total) const {
     const PagedAttentionParams& params = batch_.params;
-    const QueryRow query(batch_, task.request, task.group, task.rows.begin + row);
+    QueryRow query(batch_, task.request, task.group, task.rows.begin + row);
+    if (passes_ > 1 && query.head % batch_.group != task.pass) query.live = false;
     const int channel = task.first_value + quad * kQuad;
     const float factor = finish_row(params, query, total.state, channel == 0);
     visit_output(params, [&]<class T>() {
@@ -225,6 +237,7 @@ class DecodeBlock {
   DecodeShared& shared_;
   int warp_;
   Engine engine_;
+  unsigned passes_ = 1;
   unsigned stretch_length_ = 0;
 };
 

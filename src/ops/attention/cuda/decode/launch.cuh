@@ -25,14 +25,25 @@ void launch_engine(const AttentionBatch& batch, int64_t rows, cudaStream_t strea
                 call);
 }
 
+template <class Operand, class Stored, int kWidth>
+void launch_for_width(const AttentionBatch& batch, int64_t rows, cudaStream_t stream) {
+  const auto launch = [&]<Scope kScope>() {
+    launch_engine<TensorEngine<Operand, Stored, kWidth, kScope>>(batch, rows, stream);
+  };
+  if (batch.has_pattern) return launch.template operator()<Scope::kAll>();
+  if (batch.is_classic) return launch.template operator()<Scope::kClassic>();
+  if (batch.params.head_mapping) return launch.template operator()<Scope::kAll>();
+  launch.template operator()<Scope::kRows>();
+}
+
 template <class Operand, class Stored>
 void launch_for_cache(const AttentionBatch& batch, int64_t rows, cudaStream_t stream) {
   const int64_t width = batch.params.widest();
   if constexpr (!Float8<Stored>) {  // A tile's rows are at least a slab.
-    if (width <= 64) return launch_engine<TensorEngine<Operand, Stored, 64>>(batch, rows, stream);
+    if (width <= 64) return launch_for_width<Operand, Stored, 64>(batch, rows, stream);
   }
-  if (width <= 128) return launch_engine<TensorEngine<Operand, Stored, 128>>(batch, rows, stream);
-  launch_engine<TensorEngine<Operand, Stored, kWidestEngine>>(batch, rows, stream);
+  if (width <= 128) return launch_for_width<Operand, Stored, 128>(batch, rows, stream);
+  launch_for_width<Operand, Stored, kWidestEngine>(batch, rows, stream);
 }
 
 template <class Operand>

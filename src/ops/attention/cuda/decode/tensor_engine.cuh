@@ -14,10 +14,11 @@ namespace tilewright::cuda {
 /// The widest engine also takes wider keys, in several tiles.
 inline constexpr int kWidestEngine = 256;
 
-template <class Operand, class Stored, int kHeadWidth>
+template <class Operand, class Stored, int kHeadWidth, Scope kScope>
 class TensorEngine {
  public:
   static constexpr int kWidth = kHeadWidth;
+  static constexpr Scope kServes = kScope;
   static constexpr int kRowBytes = kWidth * sizeof(Stored);
   static constexpr int kBoxes = kRowBytes > kSlabBytes ? 1 : 2;  ///< In a tile.
   static constexpr int kStep = kBoxes * kBoxKeys;
@@ -35,8 +36,8 @@ class TensorEngine {
   }
 
   TILEWRIGHT_DEVICE void run(const WarpJob& job) {
-    const bool classic = job.head.batch.is_classic;
-    const int first_key = job.next_shown(job.head.needed.begin) & -kBoxKeys;
+    const bool classic = is_classic(job);
+    const int first_key = job.next_shown<kScope>(job.head.needed.begin) & -kBoxKeys;
     const int end_key = job.head.needed.empty() ? 0 : job.head.needed.end;
     const int key_tiles =
         kWidth < kWidestEngine ? 1 : (job.head.batch.params.keys.width + kWidth - 1) / kWidth;
@@ -57,7 +58,7 @@ class TensorEngine {
         if (key_tiles > 1) load_queries(queries, job, tile * kWidth);
         consume(fetcher, [&](Tile& keys) { add_scores(scores, keys, queries, classic); });
       }
-      if (job.prepare(softmax, scores, key)) softmax.rescale(sums);
+      if (job.prepare<kScope>(softmax, scores, key)) softmax.rescale(sums);
       softmax.weigh<4 * kBoxes>(scores);
       consume(fetcher, [&](Tile& values) {
         if (classic) return add_classic_values(sums, values, scores, job.head, key);
@@ -79,7 +80,11 @@ class TensorEngine {
   static constexpr int kRun = kPerVector<Stored>;
 
   TILEWRIGHT_DEVICE static int key_after(const WarpJob& job, int key) {
-    return job.next_shown(key + kStep) & -kBoxKeys;
+    return kScope == Scope::kAll ? job.next_shown<kScope>(key + kStep) & -kBoxKeys : key + kStep;
+  }
+
+  TILEWRIGHT_DEVICE static bool is_classic(const WarpJob& job) {
+    return kScope == Scope::kAll ? job.head.batch.is_classic : kScope == Scope::kClassic;
   }
 
   /// Walks a job's tiles: each step's keys, and then its values.
@@ -96,7 +101,7 @@ class TensorEngine {
       if (key >= end_key) return;
       const bool values = part == key_tiles;
       const int channel = values ? job.first_value : part * kWidth;
-      if (job.head.batch.is_classic) {
+      if (is_classic(job)) {
         fetch_pieces(tile, arrived, values, channel);
       } else {
         if (moves_table(kBoxKeys)) boxes.look_up(job.head, key + lane_index() * kBoxKeys);
@@ -113,12 +118,10 @@ class TensorEngine {
         boxes = Boxes(Pieces::look_up(job.head, key + lane_index() * kPieceKeys));
       }
       if (values) {
-        Pieces::fetch_values(tile, job.head, boxes.place(), lane_for(kPieceKeys), channel);
+        Pieces::fetch_values(tile, arrived, job.head, boxes.place(), lane_for(kPieceKeys), channel);
       } else {
-        Pieces::fetch_keys(tile, job.head, boxes.place(), lane_for(kPieceKeys), channel);
+        Pieces::fetch_keys(tile, arrived, job.head, boxes.place(), lane_for(kPieceKeys), channel);
       }
-      arrived.await_copies();
-      arrived.arrive();
     }
 
     // The lanes' places are `spacing` keys apart. They start anew if this step would run past them.

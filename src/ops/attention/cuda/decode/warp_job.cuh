@@ -15,6 +15,13 @@ struct WarpMemory {
   Barrier* barriers;
 };
 
+/// The calls that a build of the kernel serves. Even a branch that is never taken costs time.
+enum class Scope : std::uint8_t {
+  kRows,     ///< Row-major pages, with no block pattern and no head mapping.
+  kClassic,  ///< Classic pages, with no block pattern.
+  kAll,
+};
+
 struct WarpJob {
   CacheHead head;
   const PatternRows<kWarpRows>& pattern;
@@ -27,14 +34,17 @@ struct WarpJob {
   }
 
   /// `softmax.prepare`, under the block pattern.
-  template <int kCount>
+  template <Scope kScope, int kCount>
   TILEWRIGHT_DEVICE bool prepare(OnlineSoftmax<KeysDown>& softmax, float (&scores)[kCount],
                                  int key) const {
-    return softmax.prepare(scores, key, false, [&] { pattern.hide(head.batch, scores, key); });
+    return softmax.prepare(scores, key, false, [&] {
+      if constexpr (kScope == Scope::kAll) pattern.hide(head.batch, scores, key);
+    });
   }
 
+  template <Scope kScope>
   [[nodiscard]] TILEWRIGHT_DEVICE int next_shown(int key) const {
-    return pattern.next_shown(head.batch, key);
+    return kScope == Scope::kAll ? pattern.next_shown(head.batch, key) : key;
   }
 
   [[nodiscard]] TILEWRIGHT_DEVICE const std::byte* query(int row) const {
