@@ -1,7 +1,8 @@
 // Brings pages of the classic layout to a warp's tiles, without transposing them.
 //
 // There, a line of 128 bytes holds one vector of 8 keys, and a channel's values lie side by side.
-// Keys go by TMA, 8 at a time. So do values if a page is a box, and otherwise lanes copy them.
+// Keys go by TMA, 8 at a time. So do values if a page is a box or a tile; otherwise lanes copy
+// them.
 #pragma once
 
 #include "ops/attention/cuda/boxes.cuh"
@@ -38,16 +39,30 @@ TILEWRIGHT_DEVICE uint4& key_vector_in(Tile& tile, unsigned row, unsigned vector
   return tile.slabs[vector / 8][line][(row ^ vector) % 8];
 }
 
-/// 8 channels of a box's values: by channel and key, or, if pages split boxes, by piece first.
-template <class Stored>
-struct ValueSquare {
-  static constexpr int kChannels = 8;
-  static constexpr int kVectors = kChannels * kBoxKeys / kPerVector<Stored>;
-  static constexpr int kQuadsInPiece = kPieceKeys / 4;
+/// Whether a page of values is a whole tile of two boxes. Steps must then start at pages.
+template <class Tile>
+TILEWRIGHT_DEVICE bool fills_tile(const PagedCache& cache) {
+  return Tile::kRows > kBoxKeys && cache.page_size == Tile::kRows;
+}
 
+TILEWRIGHT_DEVICE bool splits_boxes(const PagedCache& cache) {
+  return (cache.page_size & kPieceKeys) != 0;
+}
+
+/// Reads a tile of values. It holds each page or box by channel and key. If pages split boxes, each
+/// band of 8 channels has one piece's keys and then the other's.
+template <class Stored, class Tile>
+class ClassicValues {
+ public:
+  static constexpr int kBand = 8;
   using Quad = Chunk<Stored, 4>;
 
-  Quad quads[kChannels * kBoxKeys / 4];
+  TILEWRIGHT_DEVICE ClassicValues(const Tile& tile, const PagedCache& cache)
+      : own_(reinterpret_cast<const Quad*>(&tile)), is_page_(fills_tile<Tile>(cache)) {
+    const int by_piece = (fragment_pair() / 2 * kBand + fragment_row()) * 2 + fragment_pair() % 2;
+    const int by_channel = fragment_row() * (is_page_ ? 8 : 4) + fragment_pair();
+    own_ += splits_boxes(cache) ? by_piece : by_channel;
+  }
 
   /// Keeps those of the four keys from `key` on that are `needed`.
   TILEWRIGHT_DEVICE static Quad mask_of(Span needed, int key) {
@@ -61,24 +76,18 @@ struct ValueSquare {
     return mask;
   }
 
-  [[nodiscard]] TILEWRIGHT_DEVICE Quad masked(int index, const Quad& mask) const {
-    Quad quad = quads[index];
+  /// Keys 4t to 4t + 3 of a box, in channel g of a band, as a fragment numbers lanes.
+  [[nodiscard]] TILEWRIGHT_DEVICE Quad read(int box, int band, const Quad& mask) const {
+    constexpr int kInBox = sizeof(Tile) / sizeof(Quad) / (Tile::kRows / kBoxKeys);
+    Quad quad = own_[box * (is_page_ ? 4 : kInBox) + band * (is_page_ ? 2 * kWarp : kWarp)];
 #pragma unroll
     for (int i = 0; i < Quad::kWords; ++i) quad.words[i] &= mask.words[i];
     return quad;
   }
 
-  TILEWRIGHT_DEVICE static bool is_split(const PagedCache& cache) {
-    return (cache.page_size & kPieceKeys) != 0;
-  }
-
-  /// Where this lane finds keys 4t to 4t + 3 of channel g, as a fragment numbers lanes.
-  TILEWRIGHT_DEVICE static int own_quad(const PagedCache& cache) {
-    const int piece = fragment_pair() / kQuadsInPiece;
-    const int by_piece =
-        (piece * kChannels + fragment_row()) * kQuadsInPiece + fragment_pair() % kQuadsInPiece;
-    return is_split(cache) ? by_piece : lane_index();
-  }
+ private:
+  const Quad* own_;
+  bool is_page_;
 };
 
 /// The places of 32 pieces, one in each lane. A piece that is not needed stands for the nearest
@@ -113,28 +122,30 @@ class ClassicPieces {
     }
   }
 
-  /// The same. The tile becomes each box's squares. Channels that the cache lacks may be anything.
+  /// The same, for `ClassicValues`. Channels that the cache lacks may be anything.
   TILEWRIGHT_DEVICE static void fetch_values(Tile& tile, Barrier& arrived, const CacheHead& head,
                                              Slot own, int lane, int first_channel) {
     const PagedCache& cache = head.batch.params.values;
-    if (cache.page_size != kBoxKeys) {
+    const bool is_page = fills_tile<Tile>(cache);
+    if (cache.page_size != kBoxKeys && !is_page) {
       gather_values(tile, head, own, lane, first_channel);
       arrived.await_copies();
       return arrived.arrive();
     }
-    constexpr int kChannelBytes = kBoxKeys * sizeof(Stored);
-    const int bytes =
-        min((static_cast<int>(cache.width) - first_channel) * kChannelBytes, kBoxBytes);
+    constexpr int kWidth = kBoxBytes / sizeof(Stored) / kBoxKeys;
+    const int channels = min(static_cast<int>(cache.width) - first_channel, kWidth);
+    const int channel_bytes = (is_page ? Tile::kRows : kBoxKeys) * sizeof(Stored);
     Slot places[kBoxes];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) places[box] = place_of(own, lane + 2 * box);
     if (!elect_lane()) return;
-    arrived.arrive_for(kBoxes * bytes);
+    arrived.arrive_for(channels * Tile::kRows * sizeof(Stored));
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
+      if (box > 0 && is_page) break;
       copy_run(reinterpret_cast<std::byte*>(&tile) + box * kBoxBytes,
-               page_of(cache, head, places[box]) + first_channel * kChannelBytes, bytes, arrived,
-               head.maps.reuse);
+               page_of(cache, head, places[box]) + first_channel * channel_bytes,
+               channels * channel_bytes, arrived, head.maps.reuse);
     }
   }
 
@@ -144,15 +155,16 @@ class ClassicPieces {
 
   TILEWRIGHT_DEVICE static void gather_values(Tile& tile, const CacheHead& head, Slot own, int lane,
                                               int first_channel) {
-    using Square = ValueSquare<Stored>;
+    constexpr int kBand = ClassicValues<Stored, Tile>::kBand;
+    constexpr int kBandVectors = kBand * kBoxKeys / kPerVector<Stored>;
     constexpr int kCopies = kBoxBytes / (kWarp * kVectorBytes);
-    constexpr int kChannelsAtOnce = kWarp / Square::kVectors * Square::kChannels;
+    constexpr int kChannelsAtOnce = kWarp / kBandVectors * kBand;
     const PagedCache& cache = head.batch.params.values;
-    const bool split = Square::is_split(cache);
-    const int element = lane_index() % Square::kVectors * kPerVector<Stored>;
-    const int piece = split ? element / (Square::kChannels * kPieceKeys) : 0;
-    const int channel = first_channel + lane_index() / Square::kVectors * Square::kChannels +
-                        (split ? element / kPieceKeys % Square::kChannels : element / kBoxKeys);
+    const bool split = splits_boxes(cache);
+    const int element = lane_index() % kBandVectors * kPerVector<Stored>;
+    const int piece = split ? element / (kBand * kPieceKeys) : 0;
+    const int channel = first_channel + lane_index() / kBandVectors * kBand +
+                        (split ? element / kPieceKeys % kBand : element / kBoxKeys);
     const int count = static_cast<int>(cache.width) - channel;
     const auto stride = static_cast<unsigned>(cache.page_size);
 #pragma unroll

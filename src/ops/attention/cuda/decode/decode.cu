@@ -20,7 +20,10 @@ DecodeCall plan_decode(const AttentionBatch& batch, int64_t rows, int width) {
   const int processors = multiprocessor_count();
   const int64_t tasks = params.request_count() * ceil_div(rows, 1 << row_bits) * tasks_per_tile;
   const int64_t each = std::bit_floor<std::uint64_t>(processors / tasks);
-  const bool lanes_copy = batch.is_classic && params.keys.page_size != kBoxKeys;  // That takes all.
+  const bool page_is_tile =
+      params.keys.page_size == 2 * kBoxKeys && width * size_of(params.keys.dtype()) <= kSlabBytes;
+  // Without the TMA, it takes nearly all of them.
+  const bool lanes_copy = batch.is_classic && params.keys.page_size != kBoxKeys && !page_is_tile;
   const bool even = each * tasks * 10 >= processors * (lanes_copy ? 9 : 7);
 
   // The line is measured in 32 bits. A real batch is far from needing a unit above one box.

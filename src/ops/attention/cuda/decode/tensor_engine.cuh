@@ -37,7 +37,7 @@ class TensorEngine {
 
   TILEWRIGHT_DEVICE void run(const WarpJob& job) {
     const bool classic = is_classic(job);
-    const int first_key = job.next_shown<kScope>(job.head.needed.begin) & -kBoxKeys;
+    const int first_key = step_from(job, job.head.needed.begin);
     const int end_key = job.head.needed.empty() ? 0 : job.head.needed.end;
     const int key_tiles =
         kWidth < kWidestEngine ? 1 : (job.head.batch.params.keys.width + kWidth - 1) / kWidth;
@@ -79,8 +79,14 @@ class TensorEngine {
   using Queries = Chunk<Operand, 8>[kWidth / 32];
   static constexpr int kRun = kPerVector<Stored>;
 
+  // Where the step starts that has the first key shown from `key` on.
+  TILEWRIGHT_DEVICE static int step_from(const WarpJob& job, int key) {
+    const bool by_pages = is_classic(job) && fills_tile<Tile>(job.head.batch.params.values);
+    return job.next_shown<kScope>(key) & -(by_pages ? kStep : kBoxKeys);
+  }
+
   TILEWRIGHT_DEVICE static int key_after(const WarpJob& job, int key) {
-    return kScope == Scope::kAll ? job.next_shown<kScope>(key + kStep) & -kBoxKeys : key + kStep;
+    return kScope == Scope::kAll ? step_from(job, key + kStep) : key + kStep;
   }
 
   TILEWRIGHT_DEVICE static bool is_classic(const WarpJob& job) {
@@ -251,9 +257,8 @@ class TensorEngine {
   TILEWRIGHT_DEVICE static void add_classic_values(float (&sums)[kWidth / 4], Tile& values,
                                                    const float (&weights)[4 * kBoxes],
                                                    const CacheHead& head, int key) {
-    using Square = ValueSquare<Stored>;
-    constexpr int kSquares = kWidth / Square::kChannels;
-    const int quad = Square::own_quad(head.batch.params.values);
+    using Reader = ClassicValues<Stored, Tile>;
+    const Reader reader(values, head.batch.params.values);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const uint2 pairs = by_query(weights + 4 * box);
@@ -263,12 +268,11 @@ class TensorEngine {
         return fragment_pair() < 2 ? held.x : held.y;
       };
       const uint2 right = {pair(0), pair(1)};
-      const auto mask = Square::mask_of(head.needed, key + box * kBoxKeys + 4 * fragment_pair());
-      const Square* const squares = reinterpret_cast<const Square*>(&values) + box * kSquares;
+      const auto mask = Reader::mask_of(head.needed, key + box * kBoxKeys + 4 * fragment_pair());
 #pragma unroll
-      for (int i = 0; i < kSquares; i += 2) {
-        const auto upper = widen<Operand>(squares[i].masked(quad, mask));
-        const auto lower = widen<Operand>(squares[i + 1].masked(quad, mask));
+      for (int i = 0; i < kWidth / Reader::kBand; i += 2) {
+        const auto upper = widen<Operand>(reader.read(box, i, mask));
+        const auto lower = widen<Operand>(reader.read(box, i + 1, mask));
         warp_multiply<Operand>(
             sums + 2 * i, {upper.words[0], lower.words[0], upper.words[1], lower.words[1]}, right);
       }
