@@ -52,12 +52,12 @@ def project_latent(
     rotate(v) = v · cos + [-v[r/2:], v[:r/2]] · sin, with cos and sin `[tokens, r]`. `normed_query`
     receives z. A negative slot is skipped.
 
-    The first two weights are `[n, k]` in strips of 32 bytes: `[⌈k/c⌉, n, c]`, with n rounded up to a
-    multiple of 16 and zeros as padding. A cache is `[pages, page_size, width]`, or in strips
+    The first two weights are `[n, k]` in strips of 32 bytes: `[⌈k/c⌉, n, c]`, with n rounded up to
+    a multiple of 16 and zeros as padding. A cache is `[pages, page_size, width]`, or in strips
     `[pages, ⌈width/c⌉, page_size, c]`.
 
     An int8 weight gives (q · weightᵀ + bias) · scales · s. With an `x_scale`, s = 1 and
-    q = round(f16(v / x_scale + x_offset)). Without, a row has s = max |v| / 127 and q = round(v / s).
-    An int8 `latent_cache` holds round(value / cache_scale), and an int8 `query_latent`
-    round(value · query_scales[head]).
+    q = round(f16(v / x_scale + x_offset)). Without, a row has s = max |v| / 127 and
+    q = round(v / s). An int8 `latent_cache` holds round(value / cache_scale), and an int8
+    `query_latent` round(value · query_scales[head]).
     """

@@ -19,7 +19,7 @@ def check_layouts(
     sparse_mode: int,
     key_suffix: str,
 ) -> None:
-    """Each pair is the query's and the key's. `key_suffix` ends the names of the key's arguments."""
+    """Each pair is the query's and the key's. `key_suffix` ends the key's arguments' names."""
     (query, key), (layout_query, layout_key) = tensors, layouts
     require(op, layout_query in ("BSND", "TND"), "layout_query", "be BSND or TND", layout_query)
     is_paged = layout_key == "PA_BSND"

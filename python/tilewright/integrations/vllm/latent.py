@@ -92,7 +92,7 @@ class Backend(mla_attention.MLACommonBackend):
     def check_request(cls, backend: Any, kv_cache_dtype: str | None) -> None:
         if backend is not None and backend.name not in ("CPU_MLA", "AMX_MLA"):
             raise ValueError(
-                f"on a CPU the latent attention back end must be CPU_MLA or AMX_MLA, got {backend.name}"
+                f"on a CPU the MLA back end must be CPU_MLA or AMX_MLA, got {backend.name}"
             )
         if kv_cache_dtype not in _CACHE_DTYPES:
             raise ValueError(
@@ -116,7 +116,8 @@ def _attend(
     *quantization: Any,
     **others: Any,
 ) -> Tensor:
-    if any(each is not None for each in (*quantization, *others.values())):
+    is_split = layer.use_pcp or layer.impl.dcp_world_size > 1
+    if is_split or any(each is not None for each in (*quantization, *others.values())):
         raise NotImplementedError("latent attention has no quantised output or context parallelism")
     if metadata is None:  # A run that only measures memory.
         return output.zero_()

@@ -16,17 +16,25 @@ PanelSource source_of(const WeightMatrix& weight) {
   if (weight.is_packed(0)) return PanelSource::kInPlace;
   if (is_in_strips(weight.format())) return PanelSource::kDecoded;
   // The hardware prefetches long rows well, but a small matrix is over before it has caught on.
-  const bool is_small =
-      !weight.is_in_columns() && weight.channels() * weight.depth() <= kSmallMatrix;
+  const bool is_small = weight.channels() * weight.depth() <= kSmallMatrix;
   return is_small ? PanelSource::kDecoded : PanelSource::kTransposed;
+}
+
+/// Whether neighbouring panels lie side by side in memory, and not one after the other.
+bool runs_across(const WeightMatrix& weight) {
+  return weight.is_in_columns() || weight.format() == kRowStrips;
 }
 
 int64_t panels_for(const WeightMatrix& weight) {
   const int64_t enough =
       kTaskWeights / kPanelWidth / std::max<int64_t>(weight.depth(), kPanelWidth);
-  return std::max<int64_t>(
-      std::bit_floor<std::uint64_t>(enough),
-      weight.is_in_columns() || weight.format() == kRowStrips ? kColumnPanels : 0);
+  return std::max<int64_t>(std::bit_floor<std::uint64_t>(enough),
+                           runs_across(weight) ? kColumnPanels : 0);
+}
+
+int64_t streaming_depth_for(const WeightMatrix& weight) {
+  if (weight.is_packed(0)) return 0;
+  return runs_across(weight) ? kDepthPadding : kCopiedDepth;
 }
 
 class DenseOperands final : public GemmOperands {
@@ -43,7 +51,7 @@ class DenseOperands final : public GemmOperands {
                    .depth = weight_.depth(),
                    .width = width,
                    .source = source_of(weight_),
-                   .streaming_depth = weight_.is_packed(0) ? 0 : kCopiedDepth,
+                   .streaming_depth = streaming_depth_for(weight_),
                    .panels = panels_for(weight_)},
                   multiplier_),
         left_stride_(left_stride_for(multiplier_, weight_.depth())),
@@ -99,28 +107,37 @@ class DenseOperands final : public GemmOperands {
     if (weight_.is_in_columns()) copy_columns(block, steps, scratch);
     for (std::size_t slot = 0; slot < block.panels.size(); ++slot) {
       const int64_t panel = block.panels[slot];
-      const std::byte* const next = weight_.corner(block.next_panel(slot), 0) + block.next_offset;
       if (weight_.is_packed(panel)) {
         panels[slot] = weight_.packed_panel(panel, steps.begin);
-        upcoming[slot] = goes_on ? weight_.packed_panel(panel, steps.end) : next;
+        upcoming[slot] = goes_on ? weight_.packed_panel(panel, steps.end) : next_of(block, slot);
         continue;
       }
-      if (!weight_.is_in_columns()) {
-        const int64_t ahead = (goes_on ? weight_.corner(panel, steps.end) : next) -
-                              weight_.corner(panel, steps.begin);
-        weight_.panel(panel, steps, scratch,
-                      blocking_.shape.source == PanelSource::kDecoded ? ahead : 0);
-      }
+      if (!weight_.is_in_columns())
+        weight_.panel(panel, steps, scratch, ahead_of(block, slot, steps));
       panels[slot] = upcoming[slot] = scratch;
       scratch += panel_bytes(weight_.dtype(), blocking_.depth_block);
     }
+  }
+
+  [[nodiscard]] const std::byte* next_of(const GemmBlock& block, std::size_t slot) const {
+    return weight_.corner(block.next_panel(slot), 0) + block.next_offset;
+  }
+
+  /// The bytes from `steps` of a slot to what it will copy next, or 0 if it should not prefetch.
+  [[nodiscard]] int64_t ahead_of(const GemmBlock& block, std::size_t slot, Range steps) const {
+    if (blocking_.shape.source != PanelSource::kDecoded) return 0;
+    const int64_t panel = block.panels[slot];
+    const bool goes_on = steps.end < weight_.depth();
+    return (goes_on ? weight_.corner(panel, steps.end) : next_of(block, slot)) -
+           weight_.corner(panel, steps.begin);
   }
 
   void copy_columns(const GemmBlock& block, Range steps, std::byte* scratch) const {
     const int64_t stride = panel_bytes(weight_.dtype(), blocking_.depth_block);
     for (int64_t slot = 0; slot < std::ssize(block.panels);) {
       const Range panels = block.neighbours_from(slot);
-      weight_.copy_columns(panels, steps, scratch + slot * stride, stride);
+      weight_.copy_columns(panels, steps, scratch + slot * stride, stride,
+                           ahead_of(block, slot, steps));
       slot += panels.size();
     }
   }

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "cpu/panel_copy.h"
+#include "cpu/simd/simd.h"
 #include "ops/quantized_linear/strips.h"
 
 namespace tilewright::cpu::TILEWRIGHT_LEVEL {
@@ -50,6 +51,7 @@ class WeightMatrix {
   /// Where the first channel of a panel that is not packed has `step`, which starts a strip.
   [[nodiscard]] std::byte* corner(int64_t panel, int64_t step) const {
     if (format_ == kRowStrips) return row(step / kStripSteps) + panel * kPanelWidth * kStripBytes;
+    if (is_in_columns()) return row(step) + panel * kPanelWidth * size_of(dtype_);
     if (format_ == kColumnStrips) return row(panel) + step * kStripBytes;
     return row(panel * kPanelWidth) + step * size_of(dtype_);
   }
@@ -74,16 +76,23 @@ class WeightMatrix {
     return scratch;
   }
 
-  /// For `kColumns`: copies `steps` of consecutive `panels` to scratch panels, `stride` apart.
-  void copy_columns(Range panels, Range steps, std::byte* scratch, int64_t stride) const {
+  /// For `kColumns`: copies `steps` of consecutive `panels` to scratch panels, `stride` apart, with
+  /// `ahead` as for `pack_channels`.
+  void copy_columns(Range panels, Range steps, std::byte* scratch, int64_t stride,
+                    int64_t ahead) const {
     constexpr int64_t kStepsAtOnce = 32;
+    const int64_t at_once = ahead == 0 ? kStepsAtOnce : 4;
+    const int64_t prefetched = ahead == 0 ? 0 : panels.size() * kPanelWidth * size_of(dtype_);
     const int64_t first = panels.begin * kPanelWidth;
     const PanelRun run = {scratch, stride, std::min(panels.end * kPanelWidth, channels_) - first};
     const std::byte* rows[kStepsAtOnce];
-    for (int64_t done = 0; done < steps.size(); done += kStepsAtOnce) {
-      const int64_t count = std::min(kStepsAtOnce, steps.size() - done);
-      for (int64_t i = 0; i < count; ++i)
-        rows[i] = row(steps.begin + done + i) + first * size_of(dtype_);
+    for (int64_t done = 0; done < steps.size(); done += at_once) {
+      const int64_t count = std::min(at_once, steps.size() - done);
+      for (int64_t i = 0; i < count; ++i) {
+        rows[i] = corner(panels.begin, steps.begin + done + i);
+        for (int64_t byte = 0; byte < prefetched; byte += kCacheLine)
+          prefetch(rows[i] + ahead + byte);
+      }
       put_steps(dtype_, run, done, std::span(rows).first(count));
     }
     clear_steps(dtype_, run, {steps.size(), round_up(steps.size(), line_depth(dtype_))});
@@ -104,7 +113,7 @@ class WeightMatrix {
       const std::byte* rows[kStripSteps];
       for (int64_t i = 0; i < kStripSteps; ++i) {
         rows[i] = block + i * kStripBytes;
-        if (i % 2 == 0) __builtin_prefetch(rows[i] + ahead, 0, 2);
+        if (i % 2 == 0) prefetch(rows[i] + ahead);
       }
       put_steps(dtype_, run, done,
                 std::span(rows).first(std::min(kStripSteps, steps.size() - done)));
