@@ -36,8 +36,30 @@ void put_half_pair(const PanelRun& panels, int64_t step, const Value& value) {
   });
 }
 
+// For channels that are whole lines of each row, and steps that are whole pairs.
+void zip_lines(PanelRun panels, int64_t step, std::span<const std::byte* const> rows) {
+  using V = Vector<std::uint16_t, sizeof(I32)>;
+  std::byte* line = panels.first + panel_bytes(DType::kBFloat16, step);
+  const int64_t bytes = panels.channels * sizeof(BFloat16);
+  for (std::size_t i = 0; i < rows.size(); i += 2, line += kCacheLine) {
+    const std::byte* const even_row = rows[i];
+    const std::byte* const odd_row = rows[i + 1];
+    std::byte* target = line;
+    for (int64_t byte = 0; byte < bytes; byte += kCacheLine, target += 2 * panels.stride) {
+      const V::Type even = V::load(even_row + byte);
+      const V::Type odd = V::load(odd_row + byte);
+      V::store(target, V::zip<0>(even, odd));
+      V::store(target + panels.stride, V::zip<1>(even, odd));
+    }
+  }
+}
+
 [[gnu::flatten]] void put_pairs(const PanelRun& panels, int64_t step,
                                 std::span<const std::byte* const> rows) {
+  if (kShufflesLines<BFloat16> && panels.channels % kPairLanes == 0 && step % 2 == 0 &&
+      rows.size() % 2 == 0) {
+    return zip_lines(panels, step, rows);
+  }
   const auto put_single = [&] {
     put_half_pair(panels, step++,
                   [row = rows.front()](const auto& widened) { return widened(row); });

@@ -18,10 +18,10 @@ void visit_group(DType dtype, const Function& function) {
   function.template operator()<std::uint8_t>();
 }
 
-template <class Unit>
+// AVX2 shuffles only within 16 bytes, so a wider vector would gain nothing there.
+template <class Unit, int kSize = kLanes == kPanelWidth ? kPanelWidth * sizeof(Unit) : 16>
 struct Vector {
-  // AVX2 shuffles only within 16 bytes, so a wider vector would gain nothing there.
-  static constexpr int kBytes = kLanes == kPanelWidth ? kPanelWidth * sizeof(Unit) : 16;
+  static constexpr int kBytes = kSize;
   static constexpr int kCount = kBytes / sizeof(Unit);
   using Type __attribute__((vector_size(kBytes))) = Unit;
 
@@ -41,6 +41,30 @@ struct Vector {
     }(std::make_integer_sequence<int, kCount>{});
   }
 
+  // The even (0) or odd (1) elements of a, and then of b.
+  template <int kParity>
+  static Type unzip(Type a, Type b) {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return __builtin_shufflevector(a, b, (2 * kLane + kParity)...);
+    }(std::make_integer_sequence<int, kCount>{});
+  }
+
+  // The other way round: log₂n rounds of unzipping neighbours transpose rows of n elements.
+  template <int kColumns, int kVectors>
+  static TILEWRIGHT_INLINE void transpose_columns(Type (&block)[kVectors]) {
+    TILEWRIGHT_UNROLL
+    for (int round = 1; round < kColumns; round *= 2) {
+      Type parted[kVectors];
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < kVectors / 2; ++i) {
+        parted[i] = unzip<0>(block[2 * i], block[2 * i + 1]);
+        parted[i + kVectors / 2] = unzip<1>(block[2 * i], block[2 * i + 1]);
+      }
+      TILEWRIGHT_UNROLL
+      for (int i = 0; i < kVectors; ++i) block[i] = parted[i];
+    }
+  }
+
   // log₂n rounds of zipping vector i with the one half the block further on transpose n rows.
   template <int kRows = kCount, int kVectors>
   static TILEWRIGHT_INLINE void transpose(Type (&block)[kVectors]) {
@@ -58,15 +82,29 @@ struct Vector {
   }
 };
 
+/// Whether one instruction picks any `Unit`s out of two cache lines.
+template <class Unit>
+inline constexpr bool kShufflesLines =
+#ifdef __AVX512VBMI__
+    true;
+#else
+    kLanes == kPanelWidth && sizeof(Unit) > 1;
+#endif
+
 /// Transposes 16 consecutive rows of `kRowBytes`, which is a power of two.
 template <class Group, int kRowBytes>
 TILEWRIGHT_INLINE void transpose_block(std::byte* target, const std::byte* rows) {
-  using V = Vector<Group>;
+  using V = std::conditional_t<kShufflesLines<Group>, Vector<Group, kCacheLine>, Vector<Group>>;
+  constexpr int kColumns = kRowBytes / sizeof(Group);
   constexpr int kVectors = kPanelWidth * kRowBytes / V::kBytes;
   typename V::Type block[kVectors];
   TILEWRIGHT_UNROLL
   for (int i = 0; i < kVectors; ++i) block[i] = V::load(rows + i * V::kBytes);
-  V::template transpose<kPanelWidth>(block);
+  if constexpr (kShufflesLines<Group> && kColumns < kPanelWidth) {
+    V::template transpose_columns<kColumns>(block);
+  } else {
+    V::template transpose<kPanelWidth>(block);
+  }
   TILEWRIGHT_UNROLL
   for (int i = 0; i < kVectors; ++i) V::store(target + i * V::kBytes, block[i]);
 }

@@ -142,11 +142,34 @@ void check_tables(const Checks& checks, const SparseAttentionParams& params) {
   checks.within("query_counts", params.query_counts, attention.token_count + 1);
 }
 
+// One quick pass, over the indices if they are slots, and else over the pages that the token sees.
+bool surely_inside(const SparseAttentionParams& params, const Selection& selection, int64_t token,
+                   const TokenScope& scope) {
+  if (params.key_starts) return true;
+  const auto all_within = [](const Integers& values, int64_t count, Range allowed) {
+    Range seen = {allowed.begin, allowed.begin};
+    for (int64_t i = 0; i < count; ++i) {
+      seen = {std::min(seen.begin, values[i]), std::max(seen.end, values[i])};
+    }
+    return allowed.contains(seen.begin) && allowed.contains(seen.end);
+  };
+  const int64_t keys = selection.key_count(token, scope.limit);
+  if (params.request_count == 0) {
+    return all_within(
+        selection.indices.row(token), keys / selection.block_size,
+        {-SparseAttentionParams::kNoLimit, selection.slot_count() / selection.block_size});
+  }
+  const int64_t pages = ceil_div(scope.limit, selection.cache.page_size);
+  return pages <= keys && all_within(params.attention.page_table.row(scope.request), pages,
+                                     {0, selection.cache.page_count});
+}
+
 void check_slots(const Checks& checks, const Names& names, const SparseAttentionParams& params,
                  const Selection& selection) {
   for (int64_t token = 0; token < params.attention.token_count; ++token) {
     const TokenScope scope = params.scope_of(token);
     const int64_t count = selection.key_count(token, scope.limit);
+    if (surely_inside(params, selection, token, scope)) continue;
     for (int64_t key = 0; key < count; ++key) {
       const int64_t position = selection.position_of(token, key);
       if (params.slot_of(scope, position) < selection.slot_count()) continue;

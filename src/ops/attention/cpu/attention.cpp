@@ -49,10 +49,10 @@ struct Context {
         query_stride(left_stride_for(multiplier, rope_start + call.rope_width())),
         weights_stride(left_stride_for(multiplier, Loader::kTileKeys)),
         partials{workspace.take<SoftmaxState>(plan.partial_rows),
-                 workspace.take<float>(plan.partial_rows * sums_width), sums_width} {
+                 workspace.take<float>(plan.partial_rows * sums_stride), sums_stride} {
     const int64_t rows = round_up(plan.max_rows, kRowPadding);
     queries = workspace.take_each<std::byte>(plan.workers, rows * query_stride);
-    // Rows for the split in hand, then for the merged ones.
+    // Rows for the merged splits, then for the one in hand.
     states = workspace.take_each<SoftmaxState>(plan.workers, 2 * rows);
     sums = workspace.take_each<float>(plan.workers, 2 * rows * sums_stride);
     const int64_t strip = std::min(rows, round_up(strip_rows, kRowPadding));
@@ -90,37 +90,49 @@ class TaskRunner {
         request_(context.call.request(task.request)),
         rows_(task.rows()),
         worker_(worker),
-        own_{context.states[worker], context.sums[worker], context.sums_stride},
         pattern_(params_, task),
         loader_(context.call, task, context.multiplier, context.tiles[worker]) {}
 
   void run() {
     const MultiplierScope scope(context_.multiplier, rows_);
     copy_queries();
-    if (task_.all_splits.size() == 1) {
-      attend(task_.splits.begin);
-      return write_rows(own_);
-    }
-    const Accumulators merged = own_.from(round_up(rows_, kRowPadding));
-    clear(merged);
-    for (int64_t split = task_.splits.begin; split < task_.splits.end; ++split) {
-      attend(split);
-      task_.pending_splits == nullptr ? merge(merged, own_) : save_partial(split);
-    }
-    if (task_.pending_splits != nullptr) {
-      // Whichever task finishes last merges, always in the order of the keys.
-      const std::atomic_ref pending(*task_.pending_splits);
-      if (pending.fetch_sub(task_.splits.size(), std::memory_order_acq_rel) > task_.splits.size()) {
-        return;
-      }
-      for (int64_t split = task_.all_splits.begin; split < task_.all_splits.end; ++split) {
-        merge(merged, partial_of(split));
-      }
-    }
-    write_rows(merged);
+    task_.pending_splits == nullptr ? run_all_splits() : run_own_splits();
   }
 
  private:
+  void run_all_splits() {
+    const Accumulators total = {context_.states[worker_], context_.sums[worker_],
+                                context_.sums_stride};
+    const Accumulators part = total.from(round_up(rows_, kRowPadding));
+    attend(total, task_.splits.begin);
+    for (int64_t split = task_.splits.begin + 1; split < task_.splits.end; ++split) {
+      attend(part, split);
+      for (int64_t row = 0; row < rows_; ++row) merge(total, part, row);
+    }
+    for_each_row({0, rows_}, [&](int64_t row, int64_t token, int64_t head) {
+      write_row(total.states[row], total.sums_of(row), token, head);
+    });
+  }
+
+  // Whichever task finishes last merges, always in the order of the keys.
+  void run_own_splits() {
+    for (int64_t split = task_.splits.begin; split < task_.splits.end; ++split) {
+      attend(partial_of(split), split);
+    }
+    const int64_t own = task_.splits.size();
+    if (std::atomic_ref(*task_.pending_splits).fetch_sub(own, std::memory_order_acq_rel) > own) {
+      return;
+    }
+    const Range all = task_.all_splits;
+    const Accumulators total = partial_of(all.begin);
+    for_each_row({0, rows_}, [&](int64_t row, int64_t token, int64_t head) {
+      for (int64_t split = all.begin + 1; split < all.end; ++split) {
+        merge(total, partial_of(split), row);
+      }
+      write_row(total.states[row], total.sums_of(row), token, head);
+    });
+  }
+
   template <class Visit>
   TILEWRIGHT_INLINE void for_each_row(Range rows, const Visit& visit) const {
     const Range heads = task_.heads;
@@ -165,7 +177,8 @@ class TaskRunner {
     return {};
   }
 
-  void attend(int64_t split) {
+  void attend(const Accumulators& rows, int64_t split) {
+    own_ = rows;
     clear(own_);
     const Range keys =
         request_.keys_seen_by(task_.tokens)
@@ -230,28 +243,13 @@ class TaskRunner {
   }
 
   [[nodiscard]] Accumulators partial_of(int64_t split) const {
-    return context_.partials.from(task_.first_partial + (split - task_.all_splits.begin) * rows_);
+    return context_.partials.from(task_.first_partial +
+                                  (split - task_.all_splits.begin) * task_.partial_rows());
   }
 
-  void save_partial(int64_t split) const {
-    const Accumulators partial = partial_of(split);
-    std::uninitialized_copy_n(own_.states, rows_, partial.states);
-    for (int64_t row = 0; row < rows_; ++row) {
-      std::copy_n(own_.sums_of(row), context_.sums_width, partial.sums_of(row));
-    }
-  }
-
-  void merge(const Accumulators& total, const Accumulators& part) const {
-    for (int64_t row = 0; row < rows_; ++row) {
-      total.states[row].merge(total.sums_of(row), part.states[row], part.sums_of(row),
-                              context_.sums_width);
-    }
-  }
-
-  void write_rows(const Accumulators& total) const {
-    for_each_row({0, rows_}, [&](int64_t row, int64_t token, int64_t head) {
-      write_row(total.states[row], total.sums_of(row), token, head);
-    });
+  void merge(const Accumulators& total, const Accumulators& part, int64_t row) const {
+    total.states[row].merge(total.sums_of(row), part.states[row], part.sums_of(row),
+                            context_.sums_width);
   }
 
   void write_row(SoftmaxState& state, float* sums, int64_t token, int64_t head) const {
@@ -288,7 +286,7 @@ class TaskRunner {
   Request request_;
   int64_t rows_;
   int worker_;
-  Accumulators own_;
+  Accumulators own_{};  // Those of the split in hand.
   TaskPattern pattern_;
   Loader loader_;
 };

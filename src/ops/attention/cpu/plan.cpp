@@ -97,8 +97,7 @@ AttentionPlan plan_attention(const AttentionCall& call, int64_t strip_rows, Work
   AttentionPlan plan{.tasks = tasks, .workers = workers, .max_rows = 0, .partial_rows = 0};
   int64_t next = 0;
   for_each_task([&](AttentionTask task) {
-    const int64_t rows = task.rows();
-    plan.max_rows = std::max(plan.max_rows, rows);
+    plan.max_rows = std::max(plan.max_rows, task.rows());
     if (task.splits.begin > task.all_splits.begin) {
       task.first_partial = tasks[next - 1].first_partial;
       task.pending_splits = tasks[next - 1].pending_splits;
@@ -106,7 +105,7 @@ AttentionPlan plan_attention(const AttentionCall& call, int64_t strip_rows, Work
       counters[next] = task.all_splits.size();
       task.pending_splits = &counters[next];
       task.first_partial = plan.partial_rows;
-      plan.partial_rows += rows * task.all_splits.size();
+      plan.partial_rows += task.partial_rows() * task.all_splits.size();
     }
     tasks[next++] = task;
   });

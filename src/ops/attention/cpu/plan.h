@@ -9,6 +9,7 @@
 #include <span>
 
 #include "core/workspace.h"
+#include "cpu/multiply/multiplier.h"
 #include "ops/attention/cpu/call.h"
 
 namespace tilewright::cpu {
@@ -32,6 +33,11 @@ struct AttentionTask {
   int64_t cost;
 
   [[nodiscard]] int64_t rows() const { return tokens.size() * heads.size(); }
+
+  /// For each split. A multiplier's tiles may write past the last row, if there are several.
+  [[nodiscard]] int64_t partial_rows() const {
+    return rows() < kRowPadding ? rows() : round_up(rows(), kRowPadding);
+  }
 };
 
 struct AttentionPlan {
