@@ -10,15 +10,19 @@
 
 namespace tilewright::cuda {
 
-TILEWRIGHT_DEVICE void load_queries(const LatentCall& call, LatentShared& shared,
-                                    const LatentTask& task, int warp) {
+/// One of a warp's rows of a task, which also starts on its way to L2.
+TILEWRIGHT_DEVICE JoinedRow find_query(const LatentCall& call, const LatentTask& task, int warp) {
   const PagedAttentionParams& params = call.batch.params;
   const QueryRow row(call.batch, task.request, 0,
                      task.first_row + warp * kWarpKeys + lane_index() % kWarpKeys);
-  const JoinedRow own = {params.query.at(row.token, row.head),
-                         call.query_rope.at(row.token, row.head)};
-  copy_joined(shared.queries, warp * kWarpKeys, kLatentChannels, row.live ? own : JoinedRow{}, 0,
-              static_cast<int>(params.keys.width), call.rope_width);
+  if (!row.live) return {};
+  const std::byte* const query = params.query.at(row.token, row.head);
+#pragma unroll 1
+  for (int byte = lane_index() / kWarpKeys * kSlabBytes; byte < 2 * params.keys.width;
+       byte += 2 * kSlabBytes) {
+    prefetch_to_l2(query + byte);
+  }
+  return {query, call.query_rope.at(row.token, row.head)};
 }
 
 template <class Keys>
@@ -30,8 +34,11 @@ TILEWRIGHT_DEVICE void load_tasks(const typename Keys::Call& call, LatentShared&
     if (threadIdx.x == 0) shared.tasks[number % 2] = task;
   };
   const SplitTask split = walk_line(call, keys, [&](const LatentTask& task) TILEWRIGHT_INLINED {
+    const JoinedRow query = find_query(call, task, warp);
+    keys.prepare(task);
     publish(task);
-    load_queries(call, shared, task, warp);
+    copy_joined(shared.queries, warp * kWarpKeys, kLatentChannels, query, 0,
+                static_cast<int>(call.batch.params.keys.width), call.rope_width);
     arrive_after_copies(shared.task_ring.filled(number++));
     keys.load(task);
   });

@@ -32,20 +32,22 @@ class PagedKeys {
     return {request, start, task_length(request)};
   }
 
+  /// While the task before it ends.
+  TILEWRIGHT_DEVICE void prepare(const LatentTask& task) { look_up(task, 0); }
+
   TILEWRIGHT_DEVICE void load(const LatentTask& task) {
-    const CacheHead head = {call_.batch, call_.maps, task.request, task.keys, 0};
+    const CacheHead head = head_of(task);
     const int row = warp_ * kBoxKeys;
-    Boxes boxes;
 #pragma unroll 1
     for (int tile = 0; tile < task.tiles; ++tile, ++item_) {
       const int key = task.first_key() + tile * kLatentKeys + row;
-      if (tile % kWarp == 0) boxes.look_up(head, key + lane_index() * kLatentKeys);
+      if (tile > 0 && tile % kWarp == 0) look_up(task, tile);
       LatentTile& target = shared_.keys[item_ % 2];
       const auto fetch = [&](auto& into, int part) {
         Ring<2>& ring = shared_.key_rings[part];
         ring.wait_for_room(item_);
-        boxes.fetch<1>(into, row, ring.filled(item_), head, false, tile % kWarp, key,
-                       part * 2 * kHalfChannels);
+        boxes_.fetch<1>(into, row, ring.filled(item_), head, false, tile % kWarp, key,
+                        part * 2 * kHalfChannels);
       };
       if (call_.has_rest) fetch(target.rest, LatentTile::kRest);
 #pragma unroll 1
@@ -55,6 +57,14 @@ class PagedKeys {
 
  private:
   static_assert(kBoxKeys == kWarpKeys);
+
+  [[nodiscard]] TILEWRIGHT_DEVICE CacheHead head_of(const LatentTask& task) const {
+    return {call_.batch, call_.maps, task.request, task.keys, 0};
+  }
+  TILEWRIGHT_DEVICE void look_up(const LatentTask& task, int first_tile) {
+    boxes_.look_up(head_of(task),
+                   task.first_key() + (first_tile + lane_index()) * kLatentKeys + warp_ * kBoxKeys);
+  }
 
   [[nodiscard]] TILEWRIGHT_DEVICE unsigned task_length(const DeviceRequest& request) const {
     return max(tiles_in(request.keys_seen_by(request.tokens)) >> call_.unit_bits, 1) +
@@ -69,6 +79,7 @@ class PagedKeys {
   LatentShared& shared_;
   int warp_;
   RequestCursor cursor_;
+  Boxes boxes_;
   unsigned item_ = 0;
 };
 

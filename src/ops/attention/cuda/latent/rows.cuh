@@ -14,6 +14,10 @@ struct JoinedRow {
   const std::byte* rope = nullptr;
 };
 
+TILEWRIGHT_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// A warp starts copying `kWarpKeys` rows to those of `tile` from `first_row` on, with zeros up to
 /// `channels`. Lane `first_lane + r` has row r.
 TILEWRIGHT_DEVICE void copy_joined(LatentTile& tile, int first_row, int channels,

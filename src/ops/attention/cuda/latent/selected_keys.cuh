@@ -45,15 +45,17 @@ class SelectedKeys {
             call_.same_length};
   }
 
-  /// For a task of the request that `seek` last found.
+  /// For a task of the request that `seek` last found, while the one before it ends.
+  TILEWRIGHT_DEVICE void prepare(const LatentTask& task) {
+    look_up(task, 0, slots_);
+    prefetch(place_of(task, 0, slots_[0]));
+  }
+
   TILEWRIGHT_DEVICE void load(const LatentTask& task) {
-    Slots slots;
-    look_up(task, 0, slots);
-    prefetch(place_of(task, 0, slots[0]));
 #pragma unroll 1
     for (int tile = 0; tile < task.tiles; ++tile, ++tiles_) {
       const int first_lane = tile % 2 * kWarpKeys;
-      const Place own = place_of(task, tile & -2, slots[0]);
+      const Place own = place_of(task, tile & -2, slots_[0]);
       const unsigned skipped = __ballot_sync(kAllLanes, own.exists ? 0 : 1) >> first_lane;
       const auto begin_tile = [&] {
         shared_.key_rings[0].wait_for_room(item_);
@@ -61,7 +63,7 @@ class SelectedKeys {
       };
       // While this tile's keys arrive, those of the next two start on their way to L2.
       const auto look_ahead = [&] {
-        if (tile % 2 == 0) prefetch(place_of(task, tile + 2, slots[1]));
+        if (tile % 2 == 0) prefetch(place_of(task, tile + 2, slots_[1]));
       };
       if constexpr (kPacked) {
         load_packed(own, first_lane, begin_tile, look_ahead);
@@ -72,9 +74,9 @@ class SelectedKeys {
         look_ahead();
       }
       if (tile % 2 == 0) continue;
-      shift(slots, -1);
+      shift(slots_, -1);
       if ((tile + 1) % (2 * (kRounds - 1)) == 0 && tile + 1 < task.tiles)
-        look_up(task, tile + 1, slots);
+        look_up(task, tile + 1, slots_);
     }
   }
 
@@ -156,16 +158,13 @@ class SelectedKeys {
 
   TILEWRIGHT_DEVICE void prefetch(const Place& place) const {
     if (!place.exists) return;
-    const auto line = [](const void* address) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-    };
     const PagedCache& cache = selection(place.is_extra).cache;
     const std::byte* const row = row_in(cache, place);
-    if constexpr (kPacked) line(packed_token(place).scales);
+    if constexpr (kPacked) prefetch_to_l2(packed_token(place).scales);
 #pragma unroll
     for (int byte = 0; byte < (kPacked ? LatentToken::kDataBytes : 2 * kLatentChannels);
          byte += kSlabBytes) {
-      if (kPacked || byte < cache.row_bytes) line(row + byte);
+      if (kPacked || byte < cache.row_bytes) prefetch_to_l2(row + byte);
     }
   }
 
@@ -231,6 +230,7 @@ class SelectedKeys {
   int first_row_;
   TokenScope scope_{};
   int first_count_ = 0;
+  Slots slots_ = {};
   unsigned tiles_ = 0;
   unsigned item_ = 0;  // Of the halves' rings, which values apart pass through too.
 };
