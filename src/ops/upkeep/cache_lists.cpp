@@ -94,7 +94,9 @@ void check_apart(const Checks& checks, const CacheList& caches, const CacheList&
     checks.fail(caches.name_of(written.index), text("not overlap `", name, "`"),
                 "views of the same memory");
   };
-  std::ranges::stable_sort(extents, {}, [](const Extent& extent) { return extent.bytes.begin; });
+  std::ranges::sort(extents, {}, [](const Extent& extent) {
+    return std::pair(extent.bytes.begin, extent.index);
+  });
   for (auto first = extents.begin(); first != extents.end(); ++first) {
     for (auto next = first + 1; next != extents.end() && next->bytes.begin < first->bytes.end;
          ++next) {

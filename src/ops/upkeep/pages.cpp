@@ -12,9 +12,12 @@ namespace {
 
 // Ordered by target. Equal targets keep their order.
 std::vector<PagePair> sorted_pairs(const PagePairs& given) {
-  std::vector<PagePair> pairs(given.targets.count());
-  for (int64_t i = 0; i < std::ssize(pairs); ++i) pairs[i] = {given.sources[i], given.targets[i]};
-  std::ranges::stable_sort(pairs, {}, &PagePair::target);
+  std::vector<std::pair<int64_t, int64_t>> order(given.targets.count());
+  for (int64_t i = 0; i < std::ssize(order); ++i) order[i] = {given.targets[i], i};
+  std::ranges::sort(order);
+  std::vector<PagePair> pairs;
+  pairs.reserve(order.size());
+  for (const auto& [target, index] : order) pairs.push_back({given.sources[index], target});
   return pairs;
 }
 

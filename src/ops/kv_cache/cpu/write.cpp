@@ -79,12 +79,12 @@ void write_rows(const PagedCache& cache, const TokenRun& run, const ChannelRows&
 }
 
 void write_classic(const PagedCache& cache, const TokenRun& run, const ChannelRows& rows) {
-  const int64_t size = size_of(cache.dtype());
-  const auto put = cache.chunk > 1 ? put_classic_keys
-                   : size == 1     ? put_classic_values<std::uint8_t>
-                   : size == 2     ? put_classic_values<std::uint16_t>
-                                   : put_classic_values<std::uint32_t>;
-  put(cache, cache.element(run.page, run.head, run.offset, 0), std::span(rows).first(run.count));
+  std::byte* const first = cache.element(run.page, run.head, run.offset, 0);
+  const auto own = std::span(rows).first(run.count);
+  if (cache.chunk > 1) return put_classic_keys(cache, first, own);
+  if (size_of(cache.dtype()) == 1) return put_classic_values<std::uint8_t>(cache, first, own);
+  if (size_of(cache.dtype()) == 2) return put_classic_values<std::uint16_t>(cache, first, own);
+  put_classic_values<std::uint32_t>(cache, first, own);
 }
 
 void write_keys(const PagedCache& cache, const TokenRun& run, const ChannelRows& rows) {

@@ -88,6 +88,7 @@ extern "C" TILEWRIGHT_API void tilewright_cuda_cuda_attribute(const void* untype
   const int index = device.index < 0 ? current_device() : device.index;
   const cudaError_t status =
       cudaDeviceGetAttribute(value, static_cast<cudaDeviceAttr>(attribute), index);
+  if (status != cudaSuccess) cudaGetLastError();  // Or another library would find it, as its own.
   if (status == cudaErrorInvalidValue) {
     throw ValueError("cuda_attribute: `attribute` must be a cudaDeviceAttr, got " +
                      std::to_string(attribute));
