@@ -18,56 +18,75 @@ TILEWRIGHT_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// What a lane copies of a row: one vector of each slab, from channel `first` on.
+struct RowShare {
+  using Channel = std::uint16_t;
+  static constexpr int kCount = kPerVector<Channel>;
+  static constexpr int kSlabChannels = kSlabBytes / sizeof(Channel);
+
+  JoinedRow row;
+  uint4* target;
+  int first;
+  int width;
+  int rope_width;
+
+  /// For aligned rows that fill the halves, and perhaps the rest.
+  TILEWRIGHT_DEVICE void copy_usual() const {
+    const int bytes = row.main == nullptr ? 0 : kVectorBytes;
+#pragma unroll
+    for (int channel = 0; channel < kLatentValues; channel += kSlabChannels) {
+      copy_or_clear(place_of(channel), row.main + (first + channel) * sizeof(Channel), bytes);
+    }
+    if (width + rope_width > kLatentValues)
+      copy_or_clear(place_of(kLatentValues), source_of(kLatentValues + first), bytes);
+  }
+
+  TILEWRIGHT_DEVICE void copy_any(int channels) const {
+#pragma unroll 1
+    for (int channel = first; channel < channels; channel += kSlabChannels) {
+      const int end = channel < rope_start() ? width : rope_start() + rope_width;
+      const int count = row.main == nullptr ? 0 : end - channel;
+      if (is_whole<kCount>(source_of(channel), count)) {
+        copy_vector(place_of(channel), source_of(channel));
+      } else {
+        place_of(channel) = bits_as<uint4>(load_chunk<kCount>(source_of(channel), count));
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] TILEWRIGHT_DEVICE int rope_start() const { return (width + kCount - 1) & -kCount; }
+  [[nodiscard]] TILEWRIGHT_DEVICE const Channel* source_of(int channel) const {
+    return channel < rope_start()
+               ? reinterpret_cast<const Channel*>(row.main) + channel
+               : reinterpret_cast<const Channel*>(row.rope) + (channel - rope_start());
+  }
+  [[nodiscard]] TILEWRIGHT_DEVICE uint4& place_of(int channel) const {
+    return target[channel / kSlabChannels * kLatentKeys * LatentTile::Half::kVectorsPerSlab];
+  }
+};
+
 /// A warp starts copying `kWarpKeys` rows to those of `tile` from `first_row` on, with zeros up to
 /// `channels`. Lane `first_lane + r` has row r.
 TILEWRIGHT_DEVICE void copy_joined(LatentTile& tile, int first_row, int channels,
                                    const JoinedRow& own, int first_lane, int width,
                                    int rope_width) {
-  using Channel = std::uint16_t;
-  constexpr int kCount = kPerVector<Channel>;
-  constexpr int kRowLanes = kSlabBytes / kVectorBytes;
-  constexpr int kSlabChannels = kRowLanes * kCount;
-  constexpr int kSlabVectors = kLatentKeys * kRowLanes;
-  const int rope_start = (width + kCount - 1) & -kCount;
+  constexpr int kRowLanes = LatentTile::Half::kVectorsPerSlab;
   const auto addresses =
       reinterpret_cast<std::uintptr_t>(own.main) | reinterpret_cast<std::uintptr_t>(own.rope);
-  const int end = rope_start + rope_width;
   const bool is_usual = width >= kLatentValues &&
-                        (end == kLatentValues || end == kLatentChannels) &&
-                        width % kSlabChannels == 0 && !any_lane(addresses % kVectorBytes != 0);
-  const int first = lane_index() % kRowLanes * kCount;
+                        (width | rope_width) % RowShare::kSlabChannels == 0 &&
+                        !any_lane(addresses % kVectorBytes != 0);
+  const int vector = lane_index() % kRowLanes;
 #pragma unroll 1
   for (int row = lane_index() / kRowLanes; row < kWarpKeys; row += kWarp / kRowLanes) {
-    const auto* const main =
-        reinterpret_cast<const Channel*>(from_lane(own.main, first_lane + row));
-    const auto* const rope =
-        reinterpret_cast<const Channel*>(from_lane(own.rope, first_lane + row));
-    const auto source_at = [&](int channel) {
-      return channel < rope_start ? main + channel : rope + (channel - rope_start);
-    };
-    uint4* const target = &tile.at(first_row + row, first / kCount);
-    if (is_usual) {
-      const int bytes = main == nullptr ? 0 : kVectorBytes;
-#pragma unroll
-      for (int channel = 0; channel < kLatentValues; channel += kSlabChannels) {
-        copy_or_clear(target[channel / kSlabChannels * kSlabVectors], main + first + channel,
-                      bytes);
-      }
-      if (end > kLatentValues)
-        copy_or_clear(target[kLatentValues / kSlabChannels * kSlabVectors],
-                      source_at(kLatentValues + first), bytes);
-      continue;
-    }
-#pragma unroll 1
-    for (int channel = first; channel < channels; channel += kSlabChannels) {
-      const int count = main == nullptr ? 0 : (channel < rope_start ? width : end) - channel;
-      uint4& vector = target[channel / kSlabChannels * kSlabVectors];
-      if (is_whole<kCount>(source_at(channel), count)) {
-        copy_vector(vector, source_at(channel));
-      } else {
-        vector = bits_as<uint4>(load_chunk<kCount>(source_at(channel), count));
-      }
-    }
+    const RowShare share = {
+        {from_lane(own.main, first_lane + row), from_lane(own.rope, first_lane + row)},
+        &tile.at(first_row + row, vector),
+        vector * RowShare::kCount,
+        width,
+        rope_width};
+    is_usual ? share.copy_usual() : share.copy_any(channels);
   }
 }
 

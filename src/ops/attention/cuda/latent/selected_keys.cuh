@@ -105,18 +105,21 @@ class SelectedKeys {
            lane_index() % kWarpKeys;
   }
 
+  /// Whether that key is of the second cache, and its number in that cache's list, or -1.
+  [[nodiscard]] TILEWRIGHT_DEVICE std::pair<bool, int> in_list(const LatentTask& task,
+                                                               int tile) const {
+    const int key = key_in(task, tile);
+    const bool is_extra = key >= extra_start();
+    if (key >= task.keys.end || (!is_extra && key >= first_count_)) return {is_extra, -1};
+    return {is_extra, is_extra ? key - extra_start() : key};
+  }
+
   /// For `kRounds` pairs of tiles from `tile` on, so that the warp seldom waits for indices.
   TILEWRIGHT_DEVICE void look_up(const LatentTask& task, int tile, Slots& slots) const {
     const int token = task.request.tokens.begin;
-    const auto in_list = [&](int round) {
-      const int key = key_in(task, tile + 2 * round);
-      const bool is_extra = key >= extra_start();
-      const bool exists = key < task.keys.end && (is_extra || key < first_count_);
-      return std::pair(is_extra, exists ? key - (is_extra ? extra_start() : 0) : -1);
-    };
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const auto [is_extra, key] = in_list(round);
+      const auto [is_extra, key] = in_list(task, tile + 2 * round);
       const Integers indices = selection(is_extra).indices.row(token);
       slots[round] = key < 0 ? -1 : indices.narrowed(is_extra ? key : key / call_.block_size);
     }
@@ -126,7 +129,7 @@ class SelectedKeys {
     if (!any_lane(!are_slots)) {
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
-        const int64_t limit = selection(in_list(round).first).slot_count();
+        const int64_t limit = selection(in_list(task, tile + 2 * round).first).slot_count();
         if (!call_.in_cache.holds(slots[round] < limit, slots[round])) slots[round] = -1;
       }
       return;
@@ -135,7 +138,7 @@ class SelectedKeys {
     pin(slots);
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
-      const auto [is_extra, key] = in_list(round);
+      const auto [is_extra, key] = in_list(task, tile + 2 * round);
       const Selection& from = selection(is_extra);
       const int64_t slot = key < 0 ? -1 : sparse_.slot_of(scope_, from.position_of(token, key));
       shift(slots,
