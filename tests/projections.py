@@ -137,7 +137,7 @@ class Projection:
         }
 
     def check(self):
-        """An earlier rounding may fall the other way. Most do not, so the mean error is checked too."""
+        """An earlier rounding may fall the other way. Few do, so the mean error stays small."""
         given, (unit, expected) = self.arguments, self.expected()
         slots, eps = given["slots"].long(), torch.finfo(self.dtype).eps
         for name, exact in expected.items():

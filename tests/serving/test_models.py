@@ -89,7 +89,10 @@ def test_reloaded_weights_are_used(tiny_engine, checkpoint):
 
 
 def test_a_missing_op_fails_at_load_by_name(tiny_engine, monkeypatch):
-    monkeypatch.setattr("vllm._custom_ops.rotary_embedding", lambda *_: torch.ops._C.unheard_of())
+    def absent(*_, **__):
+        torch.ops._C.unheard_of()
+
+    monkeypatch.setattr("vllm._cpu_ops.cpu_attention_with_kv_cache", absent)
     message = r"needs the op \w*_C\.\w+, which Tilewright does not have"
-    with pytest.raises(NotImplementedError, match=message), tiny_engine("phi3"):
+    with pytest.raises(NotImplementedError, match=message), tiny_engine("gpt2"):
         pass
