@@ -3,6 +3,7 @@
 
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "core/workspace.h"
 #include "ops/sampling/cpu/select.h"
@@ -63,7 +64,7 @@ class Ranker {
       return starts[(entry.order >> shift) % starts.size()];
     };
     for (int64_t i = 0; i < count; ++i) ++start_of(entries_[i]);
-    if (start_of(entries_[0]) == count) return;
+    if (std::cmp_equal(start_of(entries_[0]), count)) return;
     std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), 0U);
     for (int64_t i = 0; i < count; ++i) sorted_[start_of(entries_[i])++] = entries_[i];
     std::swap(entries_, sorted_);

@@ -84,6 +84,7 @@ template <bool kIsInt8>
     const F32 weight = splat(weights_[first_row + head]);
     TILEWRIGHT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
+      // NOLINTNEXTLINE(misc-const-correctness): the int8 instance changes it.
       F32 dots = load(sums_ + head * kTileKeys + v * kLanes);
       if constexpr (kIsInt8) {
         dots = __builtin_convertvector(I32(dots) - offsets_[first_row + head], F32);

@@ -57,8 +57,7 @@ class Ranker {
     Bins bins(0, ceiling);
     for (int above = 0; left > kCandidates;) {
       clear();
-      for_each_entry(scores, count, bins.low, bins.high,
-                     [&](Entry entry) { atomicAdd(&ends_[bins.of(entry)], 1); });
+      count_entries(scores, count, bins);
       accumulate(need - above);
       left = above + ends_[cut_];
       above += start_of(cut_);
@@ -73,26 +72,60 @@ class Ranker {
   }
 
  private:
+  static constexpr int kBatch = 32;  // The scores that a thread has in flight.
+
+  TILEWRIGHT_DEVICE static int position_of(int first, int index) {
+    return first + index / 4 * 4 * kThreads + index % 4;
+  }
+
+  // Calls `visit(batch, first)`. Scores from `count` on are anything.
+  template <class Visit>
+  TILEWRIGHT_DEVICE static void for_each_batch(const unsigned* scores, int count,
+                                               const Visit& visit) {
+#pragma unroll 1
+    for (int first = 4 * static_cast<int>(threadIdx.x); first < count; first += kBatch * kThreads) {
+      unsigned batch[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; i += 4) {
+        if (position_of(first, i) >= count) continue;
+        const Chunk<unsigned, 4> chunk = load_chunk<4>(scores + position_of(first, i));
+        memcpy(batch + i, &chunk, sizeof(chunk));
+      }
+      visit(batch, first);
+    }
+  }
+
+  // Few are in range, and reading those again spares the others all but a comparison.
   template <class Visit>
   TILEWRIGHT_DEVICE static void for_each_entry(const unsigned* scores, int count, Entry low,
                                                Entry high, const Visit& visit) {
-    constexpr int kInFlight = 4;
-    constexpr int kStep = 4 * kThreads;
     const auto low_score = static_cast<unsigned>(low >> 32);
-    for (int first = 4 * static_cast<int>(threadIdx.x); first < count; first += kInFlight * kStep) {
-      Chunk<unsigned, 4> chunks[kInFlight] = {};
+    const unsigned span = static_cast<unsigned>(high >> 32) - low_score;
+    for_each_batch(scores, count, [&](const unsigned* batch, int first) {
+      unsigned hits = 0;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kStep < count) chunks[i] = load_chunk<4>(scores + first + i * kStep);
+      for (int i = 0; i < kBatch; ++i) hits |= batch[i] - low_score <= span ? 1U << i : 0;
+      for (; hits != 0; hits &= hits - 1) {
+        const int position = position_of(first, __ffs(static_cast<int>(hits)) - 1);
+        if (position >= count) break;
+        const Entry entry = Entry{scores[position]} << 32 | ~static_cast<unsigned>(position);
+        if (entry >= low && entry <= high) visit(entry);
       }
-#pragma unroll
-      for (int i = 0; i < 4 * kInFlight; ++i) {
-        const unsigned score = chunks[i / 4].words[i % 4];
-        const int position = first + i / 4 * kStep + i % 4;
-        const Entry entry = Entry{score} << 32 | ~static_cast<unsigned>(position);
-        if (score >= low_score && position < count && entry >= low && entry <= high) visit(entry);
-      }
+    });
+  }
+
+  TILEWRIGHT_DEVICE void count_entries(const unsigned* scores, int count, const Bins& bins) {
+    if (bins.low != 0 || bins.high != ~Entry{0}) {
+      return for_each_entry(scores, count, bins.low, bins.high,
+                            [&](Entry entry) { atomicAdd(&ends_[bins.of(entry)], 1); });
     }
+    // The first round takes every entry, by the leading bits of its score.
+    for_each_batch(scores, count, [&](const unsigned* batch, int first) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (position_of(first, i) < count) atomicAdd(&ends_[~batch[i] >> (32 - kBinBits)], 1);
+      }
+    });
   }
 
   TILEWRIGHT_DEVICE void clear() {

@@ -159,6 +159,7 @@ class KeyScorer {
   [[nodiscard]] TILEWRIGHT_DEVICE Keys load_keys(Request request, int position, int count,
                                                  int2 pages) const {
     Keys keys{};
+    int2 scaled = {-1, 0};
 #pragma unroll
     for (int half = 0; half < 2; ++half, position += 8) {
       const int page = half == 0 ? pages.x : pages.y;
@@ -175,8 +176,10 @@ class KeyScorer {
         for (int word = 0; word < 4; ++word)
           keys.words[8 * i + 2 * word + half] = chunk.words[word];
       }
-      if (kIsInt8 && fragment_pair() == half) keys.scale = params_.key_scales(page, offset);
+      if (fragment_pair() == half) scaled = {page, offset};
     }
+    // Last, because converting it waits for memory.
+    if (kIsInt8 && scaled.x >= 0) keys.scale = params_.key_scales(scaled.x, scaled.y);
     return keys;
   }
 
