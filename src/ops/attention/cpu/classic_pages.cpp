@@ -27,10 +27,9 @@ void transpose_blocks(DType dtype, std::byte* target, int64_t target_stride,
 int64_t transpose_pages(const PanelRun& panels, int64_t origin, const CacheHead& head, Range keys) {
   const PagedCache& cache = head.cache();
   const int64_t row_bytes = cache.page_size * size_of(cache.dtype());
-  const auto transpose = row_bytes == 16   ? &transpose_blocks<16>
-                         : row_bytes == 32 ? &transpose_blocks<32>
-                                           : &transpose_blocks<64>;
   if (kClassicValueStep % cache.page_size != 0 || row_bytes < 16 || row_bytes > 64) return 0;
+  const auto transpose = std::array{&transpose_blocks<16>, &transpose_blocks<32>,
+                                    &transpose_blocks<64>}[row_bytes / 32];
   const int64_t count = cache.width / kPanelWidth;
   head.for_each_run(keys, [&](const CacheHead::Run& run) {
     const int64_t step = run.keys.begin - run.offset - origin;
