@@ -107,8 +107,8 @@ void finish_rows(const Step& step, Workspace& workspace) {
   const PerWorker<float> values = workspace.take_each<float>(workers, step.width);
   parallel_ranges(step.x.count(), workers, [&](Range rows, int worker) {
     for (int64_t index = rows.begin; index < rows.end; ++index) {
-      if (std::byte* const row = step.target.row(index))
-        finish_row(step, index, row, values[worker]);
+      if (step.target.slots && step.target.slots[index] < 0) continue;
+      finish_row(step, index, step.target.row(index), values[worker]);
     }
   });
 }
