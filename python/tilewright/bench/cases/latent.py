@@ -20,7 +20,7 @@ _PACKED_TOKEN_BYTES = 584
 
 def _by_products(query: Tensor, keys: Tensor) -> Tensor:
     """From `[batch, heads, size]` and `[batch, keys, size]`."""
-    weights = (query @ keys.mT * _SCALE).softmax(-1)
+    weights: Tensor = (query @ keys.mT * _SCALE).softmax(-1)
     return weights @ keys[..., :_VALUE]
 
 
