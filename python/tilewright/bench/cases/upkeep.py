@@ -26,7 +26,7 @@ def _classic(setup: Setup, shape: Shape, sparse: bool = False) -> Case:
     out, query = problem.out, problem.query
     tables = (problem.table, problem.counts, shape.page_size, shape.keys)
     rest: tuple[Any, ...] = (shape.size**-0.5, *tables, None, kind)
-    v2_rest = (*rest, 1.0, 1.0, *((0, 4, 8, 64) if sparse else ()))
+    v2_rest: tuple[Any, ...] = (*rest, 1.0, 1.0, *((0, 4, 8, 64) if sparse else ()))
     mapping = torch.arange(shape.heads, dtype=torch.int32) // (shape.heads // shape.kv_heads)
 
     def v2(caches: tuple[Tensor, Tensor]) -> None:
