@@ -14,7 +14,7 @@ _HEADS, _SIZE, _KEYS, _COUNT, _PAGE_SIZE = 64, 128, 32768, 2048, 64
 
 def _scores(query: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     batch, tokens = query.shape[:2]
-    dots = (query.flatten(1, 2) @ keys.mT).unflatten(1, (tokens, _HEADS)).relu_()
+    dots: Tensor = (query.flatten(1, 2) @ keys.mT).unflatten(1, (tokens, _HEADS)).relu_()
     if torch.compiler.is_compiling():  # Inductor fuses this with the relu.
         scores = (dots * weights[..., None]).sum(2)
     else:

@@ -17,7 +17,7 @@ _Weights = list[Tensor]
 
 
 def _in_strips(matrix: Tensor) -> Tensor:
-    return matrix.unflatten(-1, (-1, 32 // matrix.itemsize)).transpose(-2, -3).contiguous()
+    return torch.unflatten(matrix, -1, (-1, 32 // matrix.itemsize)).transpose(-2, -3).contiguous()
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
@@ -76,7 +76,8 @@ def _preprocess(setup: Setup, tokens: int, is_int8: bool) -> Case:
     given = (*caches, *inputs, *norms)
 
     def ours(own: _Weights) -> None:
-        ops.project_latent(*first, *own, *norms, down_scales=down, up_scales=up)  # type: ignore[call-arg]
+        tensors = [*first, *own, *norms]
+        ops.project_latent(*tensors, down_scales=down, up_scales=up)
 
     peers = {"torch": _cold(setup, partial(_in_pytorch, given), weights)}
     if setup.compile_peers:
