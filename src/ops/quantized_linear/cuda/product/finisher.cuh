@@ -106,13 +106,14 @@ class TileFinisher {
       Values<kRows / 2> values;
 #pragma unroll
       for (int row = 0; row < kRows; row += 8) {
-        const auto token_scales = bits_as<Values<2>>(
-            reinterpret_cast<const float2*>(terms_.token_scales + first + row)[fragment_pair()]);
+        const float2 pair =
+            reinterpret_cast<const float2*>(terms_.token_scales + first + row)[fragment_pair()];
+        const Values<2> token_scales = {pair.x, pair.y};
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
+          const Sum sum = sums[(first + row) / 2 + i];
           values[row / 2 + i] =
-              fmaf(static_cast<float>(sums[(first + row) / 2 + i]) * scales[i / 2],
-                   token_scales[i % 2], biases[i / 2]);
+              fmaf(static_cast<float>(sum) * scales[i / 2], token_scales[i % 2], biases[i / 2]);
         }
       }
       using Pairs = Chunk<unsigned, kRows / 4>;
